@@ -1,4 +1,4 @@
-"""GGUF's quantised types, unpacked to the kernels' layouts."""
+"""GGUF's quantised types, loaded in the kernels' layouts."""
 
 import tracemalloc
 from dataclasses import replace
@@ -14,23 +14,21 @@ from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import contents_of, load, refusal, stored_digest, weights_digest
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
 from warmslot.errors import StartupError
+from warmslot.kernels.bit_fields import Field
+from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.reference.weights import dequantise
-from warmslot.kernels.weights import Weight
 from warmslot.models.loaders import tensors as reading
-from warmslot.models.loaders.tensors import StoredTensor
+from warmslot.models.loaders.tensors import StoredTensor, StoredWeight
 from warmslot.models.quant import UNPACKINGS, is_supported, unpacking_of
 
-TWO_STEP_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
-SCALED_GRID_TYPES = ["IQ3_S", "IQ3_XXS", "IQ1_S", "IQ1_M"]
-IQ2_TYPES = ["IQ2_S", "IQ2_XS", "IQ2_XXS"]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 ALL_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 2}  # so that no rounding changes which are chosen
 
 
-def unpacked(path, name, rows, shape):
+def loaded(path, name, rows, columns, **traits):
     path.write_bytes(rows.tobytes())
-    tensor, kind = StoredTensor("w", TensorType[name], shape, str(path), 0), unpacking_of(TensorType[name]).layout
-    return Weight(kind, *shape, lambda: tensor.read_matrix(kind))
+    tensor = StoredTensor("w", TensorType[name], (len(rows), columns), str(path), 0, **traits)
+    return StoredWeight.of(tensor, unpacking_of(tensor.type).layout)
 
 
 def test_every_type_that_the_gguf_package_reads_loads_and_is_tested():
@@ -38,61 +36,65 @@ def test_every_type_that_the_gguf_package_reads_loads_and_is_tested():
     assert F16_FACTORS.keys() == {kind.name for kind in UNPACKINGS} - {"F32", "F16", "BF16", "Q8_0"}
 
 
-@pytest.mark.parametrize("deviation", [2e-4, 0.02, 100])  # the first makes scales subnormal
-@pytest.mark.parametrize("name", [name for name in F16_FACTORS if name not in (*SCALED_GRID_TYPES, *IQ2_TYPES)])
-def test_only_products_of_scales_are_rounded(tmp_path, monkeypatch, name, deviation):
-    monkeypatch.setattr(reading, "_CHUNK_VALUES", 5 * 768)
-    rows = random_rows(name, (13, 768), np.random.default_rng(0), deviation)
-    found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (13, 768))).numpy(), dequantised(rows, name)
-    assert 0.5 < expected.std() / deviation < 2 or (name, deviation) == ("NVFP4", 2e-4)  # its scales end above that
-    if name in TWO_STEP_TYPES:  # a scaled level and an offset, each within 2^-11 of itself
-        assert np.abs(found - expected).max() <= 2**-10 * np.abs(expected).max()
-    else:
-        assert np.array_equal(found, expected)
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_a_layouts_fields_use_every_bit_of_its_block_once(kind):
+    layout = LAYOUTS[kind]
+    used = np.concatenate([field.bits.ravel() for field in vars(layout).values() if isinstance(field, Field)])
+    assert sorted(used) == list(range(8 * layout.block_bytes))
 
 
-@pytest.mark.parametrize("deviation", [0.002, 0.02, 100])
-@pytest.mark.parametrize("name", [*SCALED_GRID_TYPES, *IQ2_TYPES])
-def test_each_weight_of_a_grid_type_is_near_the_gguf_packages(tmp_path, monkeypatch, name, deviation):
+@pytest.mark.parametrize("name", F16_FACTORS)
+def test_every_type_keeps_its_values_and_its_size(tmp_path, monkeypatch, name):
     monkeypatch.setattr(reading, "_CHUNK_VALUES", 50 * 768)
-    rows = random_rows(name, (130, 768), np.random.default_rng(0), deviation)
-    found, expected = dequantise(unpacked(tmp_path / "w", name, rows, (130, 768))).numpy(), dequantised(rows, name)
-    largest = np.abs(expected).reshape(130, -1, 32).max(axis=2).repeat(32, axis=1)
-    # IQ2's level 8 becomes 7.9. IQ3_S's largest level is an offset and twice that offset, which are both rounded.
-    allowed = 0.0126 * np.abs(expected) * (name in IQ2_TYPES) + 3 * 2**-11 * largest + 32 * 2**-25
-    assert (np.abs(found - expected) <= allowed).all()
+    for deviation in (2e-4, 0.02, 100):  # the first makes scales subnormal
+        rows = random_rows(name, (130, 768), np.random.default_rng(0), deviation)
+        weight, expected = loaded(tmp_path / "w", name, rows, 768), dequantised(rows, name)
+        assert 0.5 < expected.std() / deviation < 2 or (name, deviation) == ("NVFP4", 2e-4)  # its scales end above that
+        assert np.array_equal(dequantise(weight), expected)
+    assert weight.nbytes == weight.read().nbytes == (rows.nbytes * 66 // 54 if name == "TQ1_0" else rows.nbytes)
 
 
-@pytest.mark.parametrize("name", TWO_STEP_TYPES)
-def test_nothing_changes_where_the_products_fit_in_f16(tmp_path, name):
-    rows = random_rows(name, (16, 256), np.random.default_rng(1))
-    for at, factor in zip(F16_FACTORS[name], (-3 * 2**-24, 5 * 2**-24), strict=False):
-        rows[:, at : at + 2] = np.array([factor], np.float16).view(np.uint8)
-    assert np.array_equal(dequantise(unpacked(tmp_path / "w", name, rows, (16, 256))), dequantised(rows, name))
+@pytest.mark.parametrize(("name", "columns", "count"), [("MXFP4", 32, 141), ("NVFP4", 64, 256)])
+def test_every_scale_of_one_byte_keeps_its_value(tmp_path, name, columns, count):
+    rows = random_rows(name, (count, columns), np.random.default_rng(0))
+    rows[:, 0] = range(count)
+    assert np.array_equal(dequantise(loaded(tmp_path / "w", name, rows, columns)), dequantised(rows, name))
 
 
-def test_mxfp4_scales_below_f16_become_zero(tmp_path):
-    rows = random_rows("MXFP4", (144, 32), np.random.default_rng(0))
-    rows[:, 0] = range(144)
-    found, expected = dequantise(unpacked(tmp_path / "w", "MXFP4", rows, (144, 32))).numpy(), dequantised(rows, "MXFP4")
-    assert np.array_equal(found[104:], expected[104:])
-    assert not found[:104].any() and np.abs(expected[:104]).max() < 4e-7
+@pytest.mark.parametrize("name", [name for name in F16_FACTORS if name != "NVFP4"])
+def test_a_damaged_scale_is_reported(tmp_path, name):
+    if name == "MXFP4":
+        edits = [(0, [141]), (0, [255])]
+    elif name == "IQ1_M":  # the top nibbles of its last two 16-bit numbers
+        edits = [(53, [0xC0, 0, 0x70])]
+    else:
+        edits = [(at, np.float16([bad]).view(np.uint8)) for at in F16_FACTORS[name] for bad in (-np.inf, np.nan)]
+    for at, stored in edits:
+        rows = random_rows(name, (4, 256), np.random.default_rng(0))
+        rows[2, at : at + len(stored)] = stored
+        with pytest.raises(StartupError, match="tensor w is damaged"):
+            loaded(tmp_path / "w", name, rows, 256).read_rows(1, 3)
 
 
-@pytest.mark.parametrize("factor", [60000, np.inf, np.nan])
-@pytest.mark.parametrize("name", [*TWO_STEP_TYPES, "Q5_0", "MXFP4", "IQ3_S", "IQ2_XS", "IQ1_S"])
-def test_a_scale_beyond_f16_is_reported(tmp_path, name, factor):
-    rows = random_rows(name, (4, 256), np.random.default_rng(0))
-    at, stored = min(F16_FACTORS[name], default=0), [144] if name == "MXFP4" else np.float16([factor]).view(np.uint8)
-    rows[2, at : at + len(stored)] = stored
-    with pytest.raises(StartupError, match="tensor w is damaged"):
-        unpacked(tmp_path / "w", name, rows, (4, 256)).read()
+@pytest.mark.parametrize(("name", "factors"), [("Q4_K", ()), ("IQ2_XS", (0.3,)), ("NVFP4", (2, 0.7)), ("TQ1_0", ())])
+def test_any_range_of_rows_can_be_read_alone(tmp_path, monkeypatch, name, factors):
+    monkeypatch.setattr(reading, "_CHUNK_VALUES", 7 * 512)
+    rows = random_rows(name, (64, 512), np.random.default_rng(0))
+    weight = loaded(tmp_path / "w", name, rows, 512, interleaved_heads=4, factors=factors)
+    expected = dequantised(rows, name) * np.float32(factors or [1]).repeat(64 // (len(factors) or 1))[:, None]
+    assert np.array_equal(dequantise(weight), expected.reshape(4, 8, 2, -1).swapaxes(1, 2).reshape(64, -1))
+    assert weight.grain == 16
+    whole = weight.read()
+    for start, stop in [(0, 16), (16, 64), (5, 6), (13, 50)]:
+        assert np.array_equal(weight.read_rows(start, stop), whole[start:stop])
+    (tmp_path / "w").write_bytes(rows[:32].tobytes())
+    assert np.array_equal(weight.read_rows(16, 32), whole[16:32])
 
 
-@pytest.mark.parametrize("name", ["Q6_K", "IQ3_S", "IQ2_S"])
-def test_unpacking_works_in_pieces(tmp_path, name):
+@pytest.mark.parametrize("name", ["Q6_K", "NVFP4", "TQ1_0"])
+def test_reading_holds_little_beside_the_matrix(tmp_path, name):
     rows = np.tile(random_rows(name, (8, 4096), np.random.default_rng(0)), (2048, 1))
-    weight = unpacked(tmp_path / "w", name, rows, (len(rows), 4096))
+    weight = loaded(tmp_path / "w", name, rows, 4096)
     tracemalloc.start()
     matrix = weight.read()
     peak = tracemalloc.get_traced_memory()[1]
@@ -116,16 +118,16 @@ def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path, f
 
 def test_a_few_widened_tensors_leave_the_others_alone_and_the_log_gives_their_cost(tmp_path, caplog):
     folder, rng = write_tiny_model(tmp_path, intermediate_size=2560), np.random.default_rng(0)
-    types = {"blk.0.ffn_down.weight": "IQ3_S", "blk.1.ffn_down.weight": "Q6_K"}
+    types = {"blk.0.ffn_down.weight": "TQ1_0", "blk.1.ffn_down.weight": "Q6_K"}
     blocks = {name: random_rows(kind, (64, 2560), rng) for name, kind in types.items()}
     path = write_gguf(folder, tmp_path / "m.gguf", "q8_0", tensor_types=types, edit=lambda found: found.update(blocks))
     with caplog.at_level("INFO", "warmslot"):
         matrices = load(path).weights.matrices
-    assert [matrix.type for matrix in matrices.values() if matrix.type != "q8_0"] == ["q4_1", "q6_h"]
-    # 640 blocks of 110 bytes become 5,120 of 20.
+    assert [matrix.type for matrix in matrices.values() if matrix.type != "q8_0"] == ["tq2_0", "q6_k"]
+    # 640 blocks of 54 bytes become blocks of 66.
     assert caplog.messages == [
-        "widening tensors (1 IQ3_S to q4_1) costs 0.03 MB of memory: they take 0.10 MB instead of 0.07 MB, "
-        "and all weights take 1.01 MB"
+        "widening tensors (1 TQ1_0 to tq2_0) costs 0.01 MB of memory: they take 0.04 MB instead of 0.03 MB, "
+        "and all weights take 0.94 MB"
     ]
     assert "needs F32, F16 or BF16 weights" in refusal(path, quantize="q4_0")
 
@@ -153,9 +155,9 @@ def test_nvfp4_matrices_are_multiplied_by_the_factors_beside_them(tmp_path):
     path = write_gguf(folder, tmp_path / "m.gguf", "f32", tensor_types=types, edit=quantise)
     copy = write_gguf(folder, tmp_path / "f32.gguf", "f32", edit=lambda tensors: tensors.update(floats))
     weights, expected = load(path).weights, load(copy).weights.matrices
-    assert sum(matrix.type == "q6_h" for matrix in weights.matrices.values()) == 3
+    assert sum(matrix.type == "nvfp4" for matrix in weights.matrices.values()) == 3
     for name, matrix in weights.matrices.items():
-        assert np.allclose(dequantise(matrix), dequantise(expected[name]), rtol=2**-10, atol=0)
+        assert np.array_equal(dequantise(matrix), dequantise(expected[name]))
 
     query = weights.matrices["blk.1.attn_q.weight"]
     doubled = replace(query, tensor=replace(query.tensor, factors=(0.74,)))

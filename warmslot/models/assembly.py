@@ -18,7 +18,8 @@ Tensors = Mapping[str, Tensor]  # under GGUF's names
 _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids")
 """--quantize leaves these small matrices alone, because they choose experts, clusters and how fast a state forgets."""
 
-_IN_PLAIN_ORDER = ("token_embd", "eh_proj")  # one is looked up, and the other is multiplied in halves
+_IN_HALVES = "blk.0.nextn.eh_proj.weight"  # each half of its columns multiplies another input
+_IN_PLAIN_ORDER = ("token_embd", _IN_HALVES)  # embeddings are looked up
 
 
 def check_spec(spec: ModelSpec) -> None:
@@ -83,6 +84,8 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
     types = {name: unpacking_of(tensor.type).layout for name, tensor in matrices.items()}
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
+    if (layout := LAYOUTS.get(types.get(_IN_HALVES, "f32"))) and spec.hidden_size % layout.columns:
+        types[_IN_HALVES] = "f32"  # the halves would end inside a block
     return ModelWeights(
         spec,
         {name: StoredWeight.of(tensor, types[name]) for name, tensor in matrices.items()},

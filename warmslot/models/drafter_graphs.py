@@ -1,19 +1,15 @@
 """The operations of the two drafters that read a model's hidden state: an MTP head, and an assistant."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.kernels.weights import Weight
 from warmslot.models.decoder import build_blocks, build_halves
 from warmslot.models.graph import Graph, TensorInfo
+from warmslot.models.quant.derived import half_of_columns
 from warmslot.models.spec import ModelSpec, ModelWeights
 
 
@@ -53,17 +49,12 @@ def _build_head(g: Graph) -> HeadOps:
     embedded, hidden, normed, stream = g.embed(), Buffer(width), Buffer(width), Buffer(width)
     joint = g.matrix("blk.0.nextn.eh_proj.weight", width, 2 * width)
     for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
-        weight = Weight(joint.type, width, width, partial(_half_of_columns, joint, half), has_factors=joint.has_factors)
+        weight = half_of_columns(joint, half)
         g.ops.append(ops.Matmul(g.norm(f"blk.0.nextn.{name}", x, normed), (weight,), stream, residual=bool(half)))
     normed = g.norm("output_norm", last := build_blocks(g, stream))
     carried = g.norm("output_norm", last, Buffer(width, sampled_only=True))  # a GPU keeps `normed` only in 16 bits
     g.sample(normed)
     return HeadOps(g.ops, hidden, carried)
-
-
-def _half_of_columns(weight: Weight, half: int) -> NDArray[np.uint8]:
-    blocks, factors = np.hsplit(weight.read(), [weight.blocks_bytes])
-    return np.concatenate([np.hsplit(blocks, 2)[half], factors], axis=1)
 
 
 def expected_in_assistant(spec: ModelSpec) -> dict[str, TensorInfo]:

@@ -9,6 +9,7 @@ import numpy as np
 from warmslot.kernels import ops
 from warmslot.kernels.ops import Buffer, Op, Vector
 from warmslot.kernels.weights import Weight
+from warmslot.models.quant.derived import with_rows
 from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
 _NO_MATRIX = Weight("f32", 0, 0, lambda: np.zeros((0, 0), np.uint8))
@@ -129,7 +130,7 @@ class Graph:
         logits, matrix = Buffer(self.spec.vocab_size, sampled_only=True), self._output_matrix()
         scores = self.linear({"masked_embd_centroids": clusters}, x)
         tokens = self.vector("masked_embd_ordering.weight", logits.width).astype(np.int32)
-        ordered = replace(matrix, read=lambda: matrix.read()[tokens])
+        ordered = with_rows(matrix, matrix.rows, lambda: matrix.read()[tokens])
         self.ops += ops.ClusteredLogits(x, scores, used, ordered, tokens, logits), ops.Sample(logits)
 
     def norm(self, name: str, x: Buffer, out: Buffer | None = None, *, size: int = 0, gain: float = 1) -> Buffer:

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import OnlyDraftsError, StartupError
-from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.assistant import read_assistant
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate, locate_head
 from warmslot.models.overrides import Overrides
+from warmslot.models.quant.derived import with_rows
 from warmslot.models.reading import NoHeadError, read_head, read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
@@ -102,15 +102,7 @@ def _with_vocab_size(weights: ModelWeights, size: int) -> ModelWeights:
         return weights
     matrices, vectors = dict(weights.matrices), dict(weights.vectors)
     for name in matrices.keys() & {"token_embd.weight", "output.weight"}:
-        matrix = matrices[name]
-        matrices[name] = Weight(
-            matrix.type,
-            size,
-            matrix.columns,
-            partial(_resized, matrix.read, size),
-            has_factors=matrix.has_factors,
-            read_order=matrix.read_order,
-        )
+        matrices[name] = with_rows(matrices[name], size, partial(_resized, matrices[name].read, size))
     if "output.bias" in vectors:
         vectors["output.bias"] = _resized(vectors["output.bias"].copy, size)
     return ModelWeights(replace(weights.spec, vocab_size=size), matrices, vectors)

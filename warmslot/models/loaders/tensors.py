@@ -5,7 +5,7 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from warmslot.errors import StartupError
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
-from warmslot.kernels.weights import BLOCK_BYTES, Weight
-from warmslot.models.quant import Scheme, unpacking_to
-from warmslot.models.quant.blocks import rounded
+from warmslot.kernels.layouts import WeightType, bytes_of
+from warmslot.kernels.weights import FACTOR_BYTES, Weight
+from warmslot.models.quant import Scheme, codebook_of, unpacking_to
+from warmslot.models.quant.scales import has_damaged_scale
 
 _CHUNK_VALUES = 1 << 20  # this many are converted at a time, which is 4 MB as float32
 _HASHED_BYTES = 1 << 20
 _UNPACKING_THREADS = 4
+_THREADED_BYTES = 8 << 20  # a caller that reads less at a time has threads of its own
 
 
 def byte_count(values: int, kind: TensorType | Scheme) -> int:
@@ -68,10 +69,10 @@ class Tensor(ABC):
         """The number of rows that take no longer to read than one of them."""
         return 1
 
-    def spans(self, rows: int) -> list[tuple[int, int]]:
-        """Cuts the tensor into pieces of about so many rows."""
-        step = max(1, rows // self.grain) * self.grain
-        return [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+    def spans(self, rows: int, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
+        """Cuts the tensor, or a range of its rows, into pieces of about so many rows."""
+        step, stop = max(1, rows // self.grain) * self.grain, self.rows if stop is None else stop
+        return [(first, min(first + step, stop)) for first in range(start, stop, step)]
 
     def hashed(self) -> xxh3_128:
         """Hashes the bytes that the file holds, in pieces that stay in the CPU's cache."""
@@ -106,48 +107,72 @@ class Tensor(ABC):
             raise StartupError(f"tensor {self.name} has shape {self.shape}, which is not that of a vector")
         return self._in_rope_order(gguf.dequantize(self.read_rows(0, self.rows), self.type).reshape(self.shape))
 
-    def read_matrix(self, kind: WeightType) -> NDArray[np.uint8]:
-        """Returns the rows in the layout `kind`. They are unpacked if that is their type's, and otherwise quantised."""
-        own = unpacking_to(kind, self.type)
-        if own and not own.unpack and not self.factors and isinstance(self, StoredTensor):
-            return self._in_rope_order(self.read_rows(0, self.rows))
-        stored_type, columns = self.type, self.shape[-1]
-        size = (
-            stored_type.row_bytes(columns) if isinstance(stored_type, Scheme) else columns // BLOCK * BLOCK_BYTES[kind]
-        )
-        matrix = np.empty((self.rows, size), np.uint8)
+    def read_matrix(self, kind: WeightType, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """Returns rows as `Weight.read_rows` does. The gguf package converts them if `kind` is not their layout."""
+        head_rows, stop = self.head_rows, self.rows if stop is None else stop
+        first, end = start - start % head_rows, stop + -stop % head_rows
+        return self._in_rope_order(self._in_layout(kind, first, end))[start - first : stop - first]
 
-        @np.errstate(over="ignore", invalid="ignore")  # the scales are checked when they are rounded
+    @property
+    def head_rows(self) -> int:
+        """The number of rows that change places among themselves when they are read."""
+        return self.shape[0] // self.interleaved_heads if self.interleaved_heads else 1
+
+    def has_factors_in(self, kind: WeightType) -> bool:
+        """Says whether a factor follows each row in this layout."""
+        if isinstance(self.type, Scheme):
+            return self.type.has_factors
+        return bool(self.factors and unpacking_to(kind, self.type))
+
+    def _in_layout(self, kind: WeightType, start: int, stop: int) -> NDArray[np.uint8]:
+        own, spans = unpacking_to(kind, self.type), self.spans(_CHUNK_VALUES // self.shape[-1], start, stop)
+        row_bytes = bytes_of(kind, self.shape[-1]) + FACTOR_BYTES * self.has_factors_in(kind)
+        is_large = (stop - start) * row_bytes > _THREADED_BYTES
+        is_one_read = own and not own.unpack and not self.factors and not isinstance(self.type, Scheme)
+        if len(spans) == 1 or (is_one_read and (isinstance(self, StoredTensor) or not is_large)):
+            return self._piece(kind, start, stop)
+        matrix = np.empty((stop - start, row_bytes), np.uint8)
+
         def fill(span: tuple[int, int]) -> None:
-            stored, out = self.read_rows(*span), matrix[slice(*span)]
-            if isinstance(stored_type, Scheme) or (own and not own.unpack):
-                out[:] = stored
-            elif own and own.unpack:
-                blocks = stored.reshape(-1, gguf.GGML_QUANT_SIZES[stored_type][1])
-                own.unpack(blocks, out.reshape(-1, BLOCK_BYTES[kind]))
+            matrix[span[0] - start : span[1] - start] = self._piece(kind, *span)
+
+        if own and is_large:
+            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1)) as pool:
+                list(pool.map(fill, spans))
+        else:
+            list(map(fill, spans))
+        return matrix
+
+    @np.errstate(over="ignore", invalid="ignore")  # the scales are checked afterwards
+    def _piece(self, kind: WeightType, start: int, stop: int) -> NDArray[np.uint8]:
+        rows, end = self.read_rows(start, stop), bytes_of(kind, self.shape[-1])
+        if isinstance(self.type, Scheme):
+            return rows
+        if not (own := unpacking_to(kind, self.type)):
+            values = gguf.dequantize(rows, self.type)
+            values = values * self._factors_of(start, stop) if self.factors else values
+            rows = gguf.quantize(values, TensorType[kind.upper()]).view(np.uint8)
+        elif own.unpack or self.factors:
+            stored, rows = rows, np.empty((stop - start, end + FACTOR_BYTES * bool(self.factors)), np.uint8)
+            if own.unpack:
+                shape = len(rows), self.shape[-1] // gguf.GGML_QUANT_SIZES[self.type][0], -1
+                own.unpack(stored.reshape(shape), rows[:, :end].reshape(shape))
             else:
-                out[:] = gguf.quantize(gguf.dequantize(stored, stored_type), TensorType[kind.upper()])
+                rows[:, :end] = stored
             if self.factors:
-                self._apply_factors(out, span, kind)
+                rows[:, end:].view(np.float32)[:] = self._factors_of(start, stop)
+        if has_damaged_scale(kind, rows[:, :end]) or not all(map(math.isfinite, self.factors)):
+            raise StartupError(f"tensor {self.name} is damaged: it has a scale that is no number, or is too large")
+        return rows
 
-        try:
-            with ThreadPoolExecutor(min(_UNPACKING_THREADS, os.cpu_count() or 1) if own else 1) as pool:
-                list(pool.map(fill, self.spans(_CHUNK_VALUES // self.shape[-1])))
-        except OverflowError as error:
-            raise StartupError(f"tensor {self.name} is damaged: {error}") from error
-        return self._in_rope_order(matrix)
-
-    def _apply_factors(self, rows: NDArray[np.uint8], span: tuple[int, int], kind: WeightType) -> None:
-        """Multiplies the scales and offsets at the start of each block."""
-        head_bytes = LAYOUTS[kind].head_bytes if kind in LAYOUTS else 2
-        heads = rows.reshape(len(rows), -1, BLOCK_BYTES[kind])[..., :head_bytes].view(np.float16)
-        factors = np.array(self.factors, np.float32)[np.arange(*span) * len(self.factors) // self.rows]
-        heads.view(np.uint16)[:] = rounded(heads * factors[:, None, None])
+    def _factors_of(self, start: int, stop: int) -> NDArray[np.float32]:
+        return np.array(self.factors, np.float32)[np.arange(start, stop) * len(self.factors) // self.rows, None]
 
     def _in_rope_order(self, rows: NDArray) -> NDArray:
+        """Takes whole heads."""
         if not self.interleaved_heads:
             return rows
-        return rows.reshape(self.interleaved_heads, -1, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        return rows.reshape(-1, self.head_rows // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 @dataclass(frozen=True)
@@ -187,12 +212,23 @@ class StoredWeight(Weight):
 
     @classmethod
     def of(cls, tensor: Tensor, kind: WeightType) -> "StoredWeight":
-        weight = cls(kind, tensor.rows, tensor.shape[-1], partial(tensor.read_matrix, kind), tensor)
-        if not isinstance(scheme := tensor.type, Scheme):
-            return weight
-        return replace(
-            weight, has_factors=scheme.has_factors, read_order=tensor.read_order if scheme.has_order else None
+        return cls(
+            kind,
+            tensor.rows,
+            tensor.shape[-1],
+            partial(tensor.read_matrix, kind),
+            tensor,
+            has_factors=tensor.has_factors_in(kind),
+            read_order=tensor.read_order if isinstance(tensor.type, Scheme) and tensor.type.has_order else None,
+            codebook=codebook_of(kind),
         )
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.tensor.read_matrix(self.type, start, min(stop, self.rows))
+
+    @property
+    def grain(self) -> int:
+        return self.tensor.grain + -self.tensor.grain % self.tensor.head_rows
 
     @property
     def nbytes(self) -> int:

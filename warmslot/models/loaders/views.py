@@ -13,6 +13,11 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.tensors import Tensor, byte_count
 
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+_MOST_READS = 4  # with more gaps than this, reading them too is faster than skipping them
+
+
+def _joined(parts: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +59,10 @@ class Picked(Tensor):
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         periods, within = np.divmod(np.arange(start, stop), len(self.taken))
         rows = periods * self.period + self.taken.start + within
-        return self.source.read_rows(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+        ends = np.flatnonzero(np.diff(rows) != 1) + 1
+        if len(ends) > _MOST_READS:
+            return self.source.read_rows(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+        return _joined([self.source.read_rows(int(run[0]), int(run[-1]) + 1) for run in np.split(rows, ends)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +93,7 @@ class Stacked(Tensor):
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         firsts = self._firsts
         touched = ((self.parts[at], firsts[at]) for at in range(bisect(firsts, start) - 1, bisect_left(firsts, stop)))
-        return np.concatenate([part.read_rows(max(start - at, 0), min(stop - at, part.rows)) for part, at in touched])
+        return _joined([part.read_rows(max(start - at, 0), min(stop - at, part.rows)) for part, at in touched])
 
 
 @dataclass(frozen=True, eq=False)

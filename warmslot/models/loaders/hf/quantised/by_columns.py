@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.models.loaders.hf.quantised.config import ZeroPoints
-from warmslot.models.loaders.hf.quantised.matrix import Floats, QuantisedMatrix, as_floats, unpacked
+from warmslot.models.loaders.hf.quantised.matrix import Bytes, Floats, QuantisedMatrix, as_floats, unpacked
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
-from warmslot.models.quant.blocks import Bytes
 
 _GRAIN_ROWS = 1024  # any read touches the whole tensor's pages
 _AWQ_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
@@ -38,7 +37,7 @@ class Gptq(QuantisedMatrix):
     def read_rows(self, start: int, stop: int) -> Bytes:
         if self.zero_bias and self.zero_bias.read_vector().any():
             raise self._damaged("it has a bias, and its family's experts have none")
-        if not self._layout.has_zero_points:  # symmetric files often name the wrong convention, so either will do
+        if not self._layout.zero_points:  # symmetric files often name the wrong convention, so either will do
             stored, middle = self._fields(self._words(self.zero_points, start, stop), start, stop), 1 << self.bits - 1
             if stored.min() != stored.max() or stored.min() not in (middle - 1, middle):
                 raise self._damaged("it has zero points, and the configuration says that it is symmetric")

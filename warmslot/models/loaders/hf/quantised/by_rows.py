@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warmslot.models.loaders.hf.quantised.matrix import Floats, QuantisedMatrix, as_floats, unpacked
+from warmslot.models.loaders.hf.quantised.matrix import BAD_SCALE, Bytes, Floats, QuantisedMatrix, as_floats, unpacked
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.loaders.views import Transposed
-from warmslot.models.quant.blocks import Bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +63,22 @@ class Nvfp4(ByRows):
     def sources(self) -> tuple[Tensor, ...]:
         return (*super().sources, self.global_scale)
 
+    def read_rows(self, start: int, stop: int) -> Bytes:
+        """The layout's scales have no sign, so a negative one hands its sign to its codes."""
+        rows = super().read_rows(start, stop)
+        blocks = self._blocks_in(rows)
+        if (blocks["scales"].view(np.uint16) & 0x8080).any():
+            blocks["codes"] ^= (blocks["scales"] >> 7).repeat(8, axis=-1) * np.uint8(0x88)
+            blocks["scales"] &= 0x7F
+        return rows
+
     @np.errstate(divide="ignore", over="ignore")
-    def _scales_and_factors(self, scales: Floats, start: int, stop: int) -> tuple[Floats, Floats]:
-        """The blocks' scales are FP8, so they fit f16 as they are. They are halved, as the levels are doubled."""
+    def _scales_and_factors(self, start: int, stop: int) -> tuple[Bytes, Floats]:
+        scales = self._of_rows(self.scales, self.block_rows, start, stop)
+        if (scales & 0x7F).max() == 0x7F:
+            raise self._damaged(BAD_SCALE)
         part_rows = self.shape[-2] // self.global_scale.shape[1]
         stored = as_floats(self._of_rows(self.global_scale, part_rows, start, stop), self.global_scale.dtype)
         if not np.isfinite(factors := np.reciprocal(stored) if self.divides else stored).all():
             raise self._damaged("its global scale is no number")
-        return scales * np.float32(0.5), factors
+        return scales, factors

@@ -8,16 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, ScaleType, bytes_of
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.quant import Scheme
-from warmslot.models.quant.blocks import Bytes
 
+Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+BAD_SCALE = "it has a scale that is no number"
+
 _PIECE_VALUES = 1 << 19  # the codes of a piece stay in the CPU's cache
-_LEVEL_UNITS: dict[WeightType, float] = {"mxfp4": 0.5, "nvfp4": 0.5, "fp8": 256}
-"""The number that a layout's level 1 stands for."""
+_SCALE_DTYPES: dict[ScaleType, str] = {"f32": "f4", "f16": "f2", "e8m0": "u1", "ue4m3": "u1"}
+_FP8_UNIT = 256  # the number that FP8's level 1 stands for
 
 _LARGEST_SCALE_EXPONENT = 8
 """A row's scales are moved to just below 2 to this power. That is as high as lets a GPU hold each weight in f16."""
@@ -89,32 +91,39 @@ class QuantisedMatrix(Tensor):
     def read_rows(self, start: int, stop: int) -> Bytes:
         layout, columns = self._layout, self.shape[-1]
         rows = np.empty((stop - start, self.type.row_bytes(columns)), np.uint8)
-        end = columns // BLOCK * layout.block_bytes
-        blocks = rows[:, :end].view(layout.record)
+        blocks = self._blocks_in(rows)
         group_of = np.arange(0, columns, BLOCK // layout.groups).reshape(-1, layout.groups) // self.group_size
-        if not np.isfinite(scales := self._scales(start, stop)).all():
-            raise self._damaged("it has a scale that is no number")
-        if self.type.has_factors:
-            scales, factors = self._scales_and_factors(scales, start, stop)
-            rows[:, end:].view(np.float32)[:] = factors
-        blocks["scales"] = scales.astype(f"f{layout.scale_bytes}")[:, group_of]
-        if layout.has_zero_points:
-            blocks["offsets"] = self._zero_points(start, stop)[:, group_of]
+        scales, factors = self._scales_and_factors(start, stop)
+        if factors is not None:
+            rows[:, -4:].view(np.float32)[:] = factors
+        _copy_items(blocks["scales"], scales.take(group_of, 1))
+        if layout.zero_points:
+            blocks["zero_points"] = self._zero_points(start, stop)[:, group_of]
         self._write_codes(blocks["codes"], self._codes(start, stop))
         return rows
 
     @property
     def _layout(self) -> Layout:
-        return LAYOUTS.get(self.type.layout, Layout((8,)))
+        return LAYOUTS[self.type.layout]
 
-    def _scales_and_factors(self, scales: Floats, start: int, stop: int) -> tuple[Floats, Floats]:
-        """Splits off a factor for each row: its only scale, or else a power of two, which changes no scale's digits."""
-        unit = np.float32(_LEVEL_UNITS.get(self.type.layout, 1))
-        if scales.shape[1] == 1:
-            return np.full_like(scales, unit), scales
-        exponents = np.frexp(np.abs(scales).max(1, keepdims=True))[1] - _LARGEST_SCALE_EXPONENT
-        factors = np.ldexp(np.float32(1), exponents.clip(-100))
-        return scales / factors * min(unit, 1), factors * max(unit, 1)
+    def _blocks_in(self, rows: Bytes) -> NDArray[np.void]:
+        """Views the blocks as records. Every layout that a scheme can have keeps its fields in this order."""
+        layout = self._layout
+        scales = "scales", _SCALE_DTYPES[layout.scale_type], (layout.groups,)
+        zero_points = "zero_points", "u1", (1 if layout.zero_points else 0,)
+        codes = "codes", "u1", (BLOCK * layout.code_bits // 8,)
+        return rows[:, : bytes_of(self.type.layout, self.shape[-1])].view(np.dtype([scales, zero_points, codes]))
+
+    def _scales_and_factors(self, start: int, stop: int) -> tuple[NDArray, Floats | None]:
+        """Returns the scales in the layout's type, and any factors of the rows."""
+        if not np.isfinite(scales := self._scales(start, stop)).all():
+            raise self._damaged(BAD_SCALE)
+        factors = None
+        if self.type.has_factors:
+            scales, factors = _split_off_factors(scales, _FP8_UNIT if self._layout.is_float else 1)
+        if self._layout.scale_type == "e8m0":
+            return (scales.view(np.uint32) >> 23).astype(np.uint8), factors
+        return scales.astype(_SCALE_DTYPES[self._layout.scale_type]), factors
 
     def _write_codes(self, out: Bytes, codes_of: Callable[[slice], Bytes]) -> None:
         order, step = self._scattered_order(), max(1, _PIECE_VALUES // self.shape[-1])
@@ -122,7 +131,10 @@ class QuantisedMatrix(Tensor):
         for first in range(0, len(out), step):
             codes = codes_of(slice(first, min(first + step, len(out))))
             codes = np.ascontiguousarray(codes) if order is None else codes.take(order, 1)
-            if self._layout.planes == (4,):  # column j + 16 goes above column j
+            if self.type.layout == "nvfp4":  # column j + 8 goes above column j
+                words = codes.view(np.uint64).ravel()
+                codes = words[::2] | words[1::2] << 4
+            elif self._layout.code_bits == 4:  # column j + 16 goes above column j
                 words = codes.view(np.uint64).ravel()
                 codes = (words[:-2] | words[2:] << 4).view("V16")[::2]
             elif self.type.layout == "q8_0":
@@ -142,6 +154,21 @@ class QuantisedMatrix(Tensor):
 
     def _damaged(self, reason: str) -> StartupError:
         return StartupError(f"tensor {self.name} is damaged: {reason}")
+
+
+def _split_off_factors(scales: Floats, unit: float) -> tuple[Floats, Floats]:
+    """Gives each row a factor: its only scale, or else a power of two, which changes no scale's digits."""
+    if scales.shape[1] == 1:
+        return np.full_like(scales, unit), scales
+    exponents = np.frexp(np.abs(scales).max(1, keepdims=True))[1] - _LARGEST_SCALE_EXPONENT
+    factors = np.ldexp(np.float32(1), exponents.clip(-100))
+    return scales / factors, factors * unit
+
+
+def _copy_items(out: NDArray, values: NDArray) -> None:
+    """Copies the last axis as one integer, since numpy is slow where its innermost loop is short."""
+    item = f"u{values.shape[-1] * values.itemsize}"
+    out.view(item)[..., 0] = values.view(item)[..., 0]
 
 
 def split_nibbles(packed: Bytes) -> Bytes:
