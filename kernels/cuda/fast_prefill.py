@@ -4,7 +4,8 @@ import torch
 
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.matmul.activations import BF16, F16, F32, INPUT_SCALE, Target, saturated_f16
-from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form
+from warmslot.kernels.cuda.matmul.packing import Packed, input_form
+from warmslot.kernels.cuda.matmul.slabs import TILE_ROWS
 from warmslot.kernels.cuda.matmul.unpacking import UNPACK, warps_for
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.step_inputs import ChunkPlace
@@ -46,7 +47,8 @@ def multiply(packed: Packed, x: torch.Tensor, out: torch.Tensor, scratch: torch.
     dtype, columns, step = _DTYPES[input_form(packed.type)], packed.blocks * BLOCK, _slice_tiles(packed)
     for tile in range(0, len(packed.data), step):
         tiles = packed.data[tile : tile + step]
-        UNPACK[packed.type].launch((warps_for(packed), len(tiles)), weights=tiles, blocks=packed.blocks, out=scratch)
+        grid = warps_for(packed), len(tiles)
+        UNPACK[packed.type].launch(grid, weights=tiles, codebook=packed.codebook, blocks=packed.blocks, out=scratch)
         first, end = tile * TILE_ROWS, min((tile + step) * TILE_ROWS, packed.rows)
         weights = scratch[: (end - first) * columns].view(dtype).view(-1, columns)
         device.multiply(x.view(dtype), weights.T, out[:, first:end])

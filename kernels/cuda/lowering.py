@@ -217,7 +217,7 @@ class Lowering:
             return
         table = self.storage.packed((op.table,))
         where = {"weights": table.data, "blocks": table.blocks, "out": out, "stride": out.shape[1]}
-        where |= {"factors": table.factors, "has_factors": int(table.factors is not None)}
+        where |= {"factors": table.factors, "has_factors": int(table.factors is not None), "codebook": table.codebook}
         where |= {"rows": self.inputs.rows, "drawn": lambda step, count: self.sampler and self.sampler.tokens}
         where["stand_in"] = step_inputs.INSERTED if op.stand_in is None else op.stand_in
         self._emit_kernel(op.out, unpacking.EMBED[table.type], unpacking.warps_for(table), **where)

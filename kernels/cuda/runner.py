@@ -23,7 +23,7 @@ from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.sampler_io import SamplerOutput
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change that can alter a bit of KV, since it is part of every page hash."""
 
 

@@ -1,193 +1,197 @@
-"""Reads the weight fragments of `packing.py` into shared memory, and from there as f16 into registers.
+"""Copies the slabs of `slabs.py` to shared memory, and reads their fragments from there as f16.
 
-A lane has eight words of a fragment. Word 4 * s + 2 * c + h holds two neighbouring columns of row 8 * h + g.
+A *stage* is what one tile has in shared memory for some blocks of columns: whole slabs, or a superblock's head and some
+of its fragments.
 """
 
 from typing import Any
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, Q8_0, TILE_ROWS
+from warmslot.kernels.bit_fields import Field
+from warmslot.kernels.cuda.matmul.levels import PLUS_1024, from_fp8, level_reader, twice
+from warmslot.kernels.cuda.matmul.records import record_reader, shifted
+from warmslot.kernels.cuda.matmul.slabs import COPY_BYTES, SLABS, Slab
 from warmslot.kernels.cuda.runtime import primitives as p
-from warmslot.kernels.cuda.runtime.compiler import device_function, registers
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
+from warmslot.kernels.cuda.runtime.compiler import device_function
+from warmslot.kernels.layouts import LAYOUTS, Layout, ScaleType, WeightType
 
-WARP_COPY_BYTES = 32 * 16
-_PLANE_BYTES = TILE_ROWS * BLOCK // 8  # the bytes that each bit of a code takes in a fragment
-_FIELD_BYTES = TILE_ROWS * 2  # the bytes of one group's scales, or of its offsets
-
-
-def shared_tile_bytes(kind: WeightType, blocks: int) -> int:
-    return -(-blocks * FRAGMENT_BYTES[kind] // WARP_COPY_BYTES) * WARP_COPY_BYTES
+WARP_COPY_BYTES = 32 * COPY_BYTES
+_ONES, _TIMES_256, _NO_OFFSETS = twice(1), twice(256), np.uint32(twice(-0.0))
 
 
-@device_function
-def copy_fragments(address: Any, weights: Any, start: Any, count: Any, room: Any, lane: Any) -> None:
-    """A warp starts to copy `count` bytes, and fills the rest of `room` with zeros. `room` is constant."""
-    left = np.int32(count - 16 * lane)
-    for offset in range(0, room, WARP_COPY_BYTES):
-        p.copy_async(address + 16 * lane + offset, weights, start + 16 * lane + offset, left > offset)
+def stage_bytes(kind: WeightType, depth: int) -> int:
+    """Returns the room for a stage of `depth` blocks."""
+    slab = SLABS[kind]
+    used = slab.head_bytes + depth // slab.fragment_blocks * slab.fragment_bytes
+    return -(-used // WARP_COPY_BYTES) * WARP_COPY_BYTES
 
 
-def _twice(value: float) -> int:
-    return int(np.float16(value).view(np.uint16)) * 0x10001
-
-
-# A small integer in the low bits of 1024.0 is that much more, so it becomes an f16 with no conversion.
-_PLUS_1024, _MINUS_1024, _ONES, _MINUS_1152 = _twice(1024), _twice(-1024), _twice(1), _twice(-1024 - 128)
-_NO_OFFSETS = (np.uint32(_twice(-0.0)),) * 2
-
-
-@device_function
-def _from_bytes(levels: Any, first: Any, four: Any, bias: Any) -> None:
-    """Converts four bytes to f16, and adds 1024 and `bias` to each."""
-    for h in range(2):
-        levels[first + h] = p.fma_f16x2(p.pick_bytes(four, _PLUS_1024, 0x5150 + 0x0202 * h), _ONES, bias)
-
-
-def _byte_levels(layout: Layout) -> Any:
-    bias = _twice(-1024 - layout.zero)
+def stage_copier(kind: WeightType, depth: int) -> Any:
+    """Makes a function with which a warp starts to copy a stage. It fills the rest of the room with zeros."""
+    slab, room = SLABS[kind], stage_bytes(kind, depth)
+    slab_blocks, slab_bytes, head_bytes, fragment_bytes = slab.blocks, slab.nbytes, slab.head_bytes, slab.fragment_bytes
+    slab_shift, fragment_shift = slab_blocks.bit_length() - 1, slab.fragment_blocks.bit_length() - 1
+    is_part = depth < slab_blocks
+    assert depth % slab.fragment_blocks == 0 and (not head_bytes or slab_blocks % depth == 0)
 
     @device_function
-    def read(levels: Any, fragment: Any, lane: Any) -> None:
-        words = p.shared_4_words(fragment + 16 * lane)
-        for i in range(4):
-            _from_bytes(levels, 2 * i, words[i], bias)
+    def copy_stage(stage: Any, weights: Any, tile: Any, blocks: Any, block: Any, is_there: Any) -> None:
+        """The matrix has `blocks` blocks of columns, and the stage begins at `block`."""
+        own = COPY_BYTES * (p.thread_index() & 31)
+        start = (tile * blocks + block >> slab_shift) * slab_bytes + own
+        skipped = ((block & slab_blocks - 1) >> fragment_shift) * fragment_bytes if is_part else 0
+        count = head_bytes + ((depth if head_bytes else min(depth, blocks - block)) >> fragment_shift) * fragment_bytes
+        left = np.int32((count if is_there else 0) - own)
+        for offset in range(0, room, WARP_COPY_BYTES):
+            at = start + offset + skipped * (own + offset >= head_bytes)
+            p.copy_async(stage + own + offset, weights, at, left > offset)
+
+    return copy_stage
+
+
+@device_function
+def copy_codebook(address: Any, codebook: Any, count: Any) -> None:
+    """The block starts to copy `count` bytes, which is constant and may be 0."""
+    at = p.warp_index() * WARP_COPY_BYTES
+    while at < count:
+        own = at + COPY_BYTES * (p.thread_index() & 31)
+        p.copy_async(address + own, codebook, own >> 2, True)
+        at += COPY_BYTES * p.block_size()
+
+
+@device_function
+def _from_f16(record: Any) -> Any:
+    return record[0]
+
+
+@device_function
+def _from_f32(record: Any) -> Any:
+    return p.pack_f16(p.bits_float(record[0]), p.bits_float(record[1]))
+
+
+@device_function
+def _from_e8m0(record: Any) -> Any:
+    first, second = p.and_or(record[0] << 23, 0x7F800000, 0), p.and_or(record[0] << 15, 0x7F800000, 0)
+    return p.pack_f16(p.bits_float(first), p.bits_float(second))
+
+
+@device_function
+def _from_ue4m3(record: Any) -> Any:
+    return p.fma_f16x2(from_fp8(p.pick_bytes(record[0], 0, 0x1404)), _TIMES_256, _NO_OFFSETS)
+
+
+_SCALES: dict[ScaleType, Any] = {"f16": _from_f16, "f32": _from_f32, "e8m0": _from_e8m0, "ue4m3": _from_ue4m3}
+"""These turn a record's scales of rows g and g + 8 into the two f16 of a word."""
+
+
+def _integers(field: Field, start: int, sign: int) -> Any:
+    """Makes a function that turns the two rows' values, from bit `start` of a word on, into f16 with this sign."""
+    width, mask = field.width, (1 << field.width) - 1
+    step, bias = twice(sign * field.step), twice(sign * (-1024 * field.step - field.zero))
+    assert start + 2 * width <= 32
+
+    @device_function
+    def convert(word: Any) -> Any:
+        if width == 8:
+            both = p.pick_bytes(word >> start, PLUS_1024, 0x5150)
+        else:
+            both = p.and_or(word >> start, mask, p.and_or(shifted(word, 16 - width - start), mask << 16, PLUS_1024))
+        return p.fma_f16x2(both, step, bias)
+
+    return convert
+
+
+def _scale_reader(layout: Layout, slab: Slab) -> Any:
+    """Makes a function that gives a word with the scales of the lane's two rows, and one with their offsets."""
+    read_scales, to_f16 = record_reader(slab.sections["scales"]), _SCALES[layout.scale_type]
+    has_offsets, has_sub_offsets = bool(layout.offsets), bool(layout.sub_offsets)
+    assert not has_offsets or layout.scale_type == "f16"
+
+    @device_function
+    def read_plain(place: Any) -> Any:
+        record = read_scales(place)
+        return to_f16(record), record[1] if has_offsets else _NO_OFFSETS
+
+    if not layout.sub_scales:
+        return read_plain
+    read_sub_scales, sub_scales = record_reader(slab.sections["sub-scales"]), _integers(layout.sub_scales, 0, 1)
+    sub_offsets = _integers(layout.sub_offsets, 2 * layout.sub_scales.width, -1) if layout.sub_offsets else sub_scales
+
+    @device_function
+    def read(place: Any) -> Any:
+        (scales, offsets), word = read_plain(place), read_sub_scales(place)[0]
+        if has_sub_offsets:
+            offsets = p.fma_f16x2(offsets, sub_offsets(word), _NO_OFFSETS)
+        return p.fma_f16x2(scales, sub_scales(word), _NO_OFFSETS), offsets
 
     return read
 
 
 @device_function
-def _fp8_levels(levels: Any, fragment: Any, lane: Any) -> None:
-    """Puts each byte at the top of an f16, and moves all its bits but the sign down by one."""
-    words = p.shared_4_words(fragment + 16 * lane)
-    for i in range(8):
-        both = p.pick_bytes(words[i >> 1], 0, 0x1404 + 0x2020 * (i & 1))
-        levels[i] = p.and_or(both, 0x80008000, p.and_or(both >> 1, 0x3F803F80, 0))
-
-
-def _table_levels(layout: Layout) -> Any:
-    """Holds the table in four constants. One instruction looks up four codes in each half of it, and one picks."""
-    assert layout.planes == (4,)
-    a, b, c, d = np.array([level + 128 for level in layout.table], np.uint8).view("<u4").tolist()
-
-    @device_function
-    def read(levels: Any, fragment: Any, lane: Any) -> None:
-        words = p.shared_2_words(fragment + 8 * lane)
-        for s in range(2):
-            entries, picks = p.and_or(words[s], 0x77777777, 0), p.and_or(words[s] >> 1, 0x44444444, 0x32103210)
-            for i in range(2):
-                low, high = p.pick_bytes(a, b, entries >> 16 * i), p.pick_bytes(c, d, entries >> 16 * i)
-                _from_bytes(levels, 4 * s + 2 * i, p.pick_bytes(low, high, picks >> 16 * i), _MINUS_1152)
-
-    return read
-
-
-@device_function
-def _plane_of_4(plane: Any, lane: Any) -> Any:
-    return p.shared_2_words(plane + 8 * lane)
-
-
-@device_function
-def _plane_of_2(plane: Any, lane: Any) -> Any:
-    word = p.shared_word(plane + 4 * lane)
-    return word, word
-
-
-@device_function
-def _plane_of_1(plane: Any, lane: Any) -> Any:
-    even, odd = p.shared_2_words(plane + 2 * (lane & 28))
-    word = p.pick_bytes(even, odd, 0x0400 + 0x0101 * (lane & 3))
-    return word, word
-
-
-_READ_PLANE = {4: _plane_of_4, 2: _plane_of_2, 1: _plane_of_1}
-"""These read a bit plane. A lane's word i has its fields in result i // 4, at bit width * i % 16 of each half."""
-
-
-def _code_levels(layout: Layout) -> Any:
-    """A low field stays where it is in its byte, and the conversion divides by that power of two."""
-    low_bits, high_bits = (*layout.planes, 0)[:2]
-    read_low, read_high = _READ_PLANE[low_bits], _READ_PLANE[high_bits or low_bits]
-    low_mask, high_mask = ((1 << low_bits) - 1) * 0x10001, ((1 << high_bits) - 1 << low_bits) * 0x10001
-    places = [low_bits * i % 8 for i in range(8)]
-    assert len(layout.planes) <= 2 and max(places) + sum(layout.planes) <= 10  # the bits of an f16's fraction
-    factors = tuple(_twice(2.0**-place) for place in places)
-    biases = tuple(_twice(-(1024 >> place) - layout.zero) for place in places)
-
-    @device_function
-    def read(levels: Any, fragment: Any, lane: Any) -> None:
-        low = read_low(fragment, lane)
-        high = read_high(fragment + low_bits * _PLANE_BYTES, lane) if high_bits else low
-        for i in range(8):
-            place = low_bits * i & 7
-            codes = p.and_or(low[i >> 2] >> (low_bits * i & 8), low_mask << place, _PLUS_1024)
-            if high_bits:
-                up = place + low_bits - (high_bits * i & 15)
-                codes = p.and_or(high[i >> 2] << max(up, 0) >> max(-up, 0), high_mask << place, codes)
-            levels[i] = p.fma_f16x2(codes, factors[i], biases[i])
-
-    return read
-
-
-@device_function
-def _field(address: Any, lane: Any) -> Any:
-    """Returns the scale or offset of row g and that of row g + 8, each in both halves of a word."""
-    both = p.shared_word(address + (lane & 28))
+def _of_each_row(both: Any) -> Any:
     return p.pick_bytes(both, both, 0x1010), p.pick_bytes(both, both, 0x3232)
 
 
-@device_function
-def _float_field(address: Any, lane: Any) -> Any:
-    """Is like `_field`, for scales that are stored as float32."""
-    first, second = p.shared_2_words(address + 2 * (lane & 28))
-    upper, lower = p.bits_float(first), p.bits_float(second)
-    return p.pack_f16(upper, upper), p.pack_f16(lower, lower)
-
-
-@device_function
-def _subtract_zero_points(levels: Any, address: Any, lane: Any) -> None:
-    four = p.shared_word(address + (lane >> 1 & 12))
-    for h in range(2):
-        lowered = p.pick_bytes(four, _MINUS_1024, 0x5050 + 0x0101 * ((lane >> 1 & 2) + h))  # -1024 - the zero point
-        negated = p.fma_f16x2(lowered, _ONES, _PLUS_1024)
-        for i in range(4):
-            levels[2 * i + h] = p.fma_f16x2(levels[2 * i + h], _ONES, negated)
-
-
-def _quantised(layout: Layout) -> Any:
-    """Levels are exact in f16, so a weight is rounded once. FP8's scale is rounded to f16 before that."""
-    levels_of = _byte_levels if layout.planes == (8,) else _table_levels if layout.table else _code_levels
-    read_levels, read_scales = (_fp8_levels, _float_field) if layout.is_float else (levels_of(layout), _field)
-    is_halved, has_offsets, has_zero_points = layout.groups == 2, layout.offset_bytes == 2, layout.has_zero_points
-    scales_at = sum(layout.planes) * _PLANE_BYTES
-    offsets_at = scales_at + layout.groups * _FIELD_BYTES
-    assert layout.groups <= (1 if has_zero_points or layout.is_float else 2)
+def _less_zero_points(read_levels: Any, zero_points: Field, slab: Slab) -> Any:
+    read_zero_points, negated = record_reader(slab.sections["zero points"]), _integers(zero_points, 0, -1)
+    count = slab.lane_words
 
     @device_function
-    def read(fragment: Any, lane: Any) -> Any:
-        words = registers(8, np.uint32(0))
-        read_levels(words, fragment, lane)
-        if has_zero_points:
-            _subtract_zero_points(words, fragment + offsets_at, lane)
-        scales, offsets = _NO_OFFSETS, _NO_OFFSETS
-        for s in range(2):
-            if s == 0 or is_halved:
-                scales = read_scales(fragment + scales_at + s * _FIELD_BYTES, lane)
-                if has_offsets:
-                    offsets = _field(fragment + offsets_at + s * _FIELD_BYTES, lane)
-            for i in range(4):
-                words[4 * s + i] = p.fma_f16x2(words[4 * s + i], scales[i & 1], offsets[i & 1])
-        return (words[0], words[1], words[2], words[3]), (words[4], words[5], words[6], words[7])
+    def read(levels: Any, place: Any, codebook: Any) -> None:
+        read_levels(levels, place, codebook)
+        steps = _of_each_row(negated(read_zero_points(place)[0]))
+        for i in range(count):
+            levels[i] = p.fma_f16x2(levels[i], _ONES, steps[i & 1])
 
     return read
 
 
-@device_function
-def _read_floats(fragment: Any, lane: Any) -> Any:
-    return p.shared_4_words(fragment + 16 * lane), p.shared_4_words(fragment + 16 * lane + 512)
+def _quantised(layout: Layout, slab: Slab) -> Any:
+    """A group's scale and offset are rounded to f16. Levels are exact, so each weight is then rounded once."""
+    read_levels, read_scales = level_reader(layout, slab), _scale_reader(layout, slab)
+    count, has_offsets = slab.lane_words, bool(layout.offsets)
+    if layout.zero_points:
+        assert layout.unit == 1
+        read_levels = _less_zero_points(read_levels, layout.zero_points, slab)
+
+    @device_function
+    def read(words: Any, place: Any, codebook: Any) -> None:
+        read_levels(words, place, codebook)
+        both_scales, both_offsets = read_scales(place)
+        scales = _of_each_row(both_scales)
+        offsets = _of_each_row(both_offsets) if has_offsets else (_NO_OFFSETS, _NO_OFFSETS)
+        for i in range(count):
+            words[i] = p.fma_f16x2(words[i], scales[i & 1], offsets[i & 1])
+
+    return read
 
 
-READ_FRAGMENT = {"f16": _read_floats, "bf16": _read_floats, "q8_0": _quantised(Q8_0)}
-"""Maps each weight type to the function that loads a fragment from shared memory as the operands of two mma."""
-READ_FRAGMENT |= {kind: _quantised(layout) for kind, layout in LAYOUTS.items()}
+def _floats(slab: Slab) -> Any:
+    read_left, read_right = record_reader(slab.sections["left"]), record_reader(slab.sections["right"])
+
+    @device_function
+    def read(words: Any, place: Any, codebook: Any) -> None:
+        both = read_left(place) + read_right(place)
+        for i in range(8):
+            words[i] = both[i]
+
+    return read
+
+
+def _fragment_reader(kind: WeightType) -> Any:
+    slab = SLABS[kind]
+    read = _quantised(LAYOUTS[kind], slab) if kind in LAYOUTS else _floats(slab)
+    head_bytes, fragment_bytes, last = slab.head_bytes, slab.fragment_bytes, slab.fragments - 1
+    fragment_shift = slab.fragment_blocks.bit_length() - 1
+
+    @device_function
+    def read_fragment(words: Any, stage: Any, block: Any, index: Any, codebook: Any) -> None:
+        fragment, number = stage + head_bytes + index * fragment_bytes, (block >> fragment_shift & last) + index
+        read(words, (stage, fragment, number, p.thread_index() & 31), codebook)
+
+    return read_fragment
+
+
+READ_FRAGMENT = {kind: _fragment_reader(kind) for kind in SLABS}
+"""Each fills a lane's words from fragment `index` of a stage that begins at `block`."""

@@ -1,8 +1,8 @@
 """Matrix products on tensor cores.
 
 The columns of a matrix are cut into splits (split-K) by its shape alone. Within a split, an output is one chain of mma
-over the columns in order, with the weights as the first operand; the splits' sums are then added in order. No tile
-shape changes that, so the product is batch-invariant although the tile follows the batch.
+over the columns in a fixed order, with the weights as the first operand; the splits' sums are then added in order. No
+tile shape changes that, so the product is batch-invariant although the tile follows the batch.
 """
 
 from typing import Any, NamedTuple
@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS, ONE, ZEROS
-from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_fragments, shared_tile_bytes
-from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
+from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_codebook, stage_bytes, stage_copier
+from warmslot.kernels.cuda.matmul.packing import Packed
+from warmslot.kernels.cuda.matmul.records import NO_BITS
+from warmslot.kernels.cuda.matmul.slabs import PACKED_TYPES, SLABS, TILE_ROWS
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
-from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Kernel, Shorts, kernel
+from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Kernel, Shorts, Words, kernel
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
-from warmslot.kernels.weights import QUANTISED
 
-SPLIT_GRAIN_BLOCKS = 8  # a multiple of every tile's depth
+SPLIT_GRAIN_BLOCKS = 8  # a superblock, and a multiple of every tile's depth
 BUSY_ROWS = 32768
 """About this many rows times splits keep a large GPU's memory busy."""
 
@@ -47,7 +48,11 @@ class Tile(NamedTuple):
         return self.token_warps * self.warp_tokens * 8
 
     def buffer_bytes(self, kind: WeightType) -> int:
-        return self.tiles * shared_tile_bytes(kind, self.depth) + self.tokens * self.depth * BLOCK * 2
+        return self.tiles * stage_bytes(kind, self.depth) + self.tokens * self.depth * BLOCK * 2
+
+    def shared_bytes(self, kind: WeightType) -> int:
+        """The type's codebook comes first, if it has one, and then the buffers."""
+        return SLABS[kind].codebook_bytes + self.buffers * self.buffer_bytes(kind)
 
 
 def _tiles(kind: WeightType) -> tuple[Tile, Tile, Tile]:
@@ -55,10 +60,10 @@ def _tiles(kind: WeightType) -> tuple[Tile, Tile, Tile]:
 
     def small(warp_tokens: int, depth: int) -> Tile:
         tile = Tile(4, 1, 1, warp_tokens, depth, 4)
-        return tile._replace(buffers=min(4, (56 << 10) // tile.buffer_bytes(kind)))
+        return tile._replace(buffers=min(4, ((56 << 10) - SLABS[kind].codebook_bytes) // tile.buffer_bytes(kind)))
 
-    is_narrow = kind in LAYOUTS and sum(LAYOUTS[kind].planes) < 8
-    return small(1, 8 if is_narrow else 4), small(4, 4 if kind in QUANTISED else 2), Tile(4, 2, 4, 8, 2, 3)
+    is_narrow = kind in LAYOUTS and LAYOUTS[kind].code_bits < 8
+    return small(1, 8 if is_narrow else 4), small(4, 4 if kind in LAYOUTS else 2), Tile(4, 2, 4, 8, 2, 3)
 
 
 TILES = {kind: _tiles(kind) for kind in PACKED_TYPES}
@@ -91,11 +96,14 @@ class Operands(NamedTuple):
     out_stride: int
     factors: Floats
     has_factors: int
+    codebook: Words
 
     @classmethod
     def of(cls, packed: Packed, rows: int, x: Any, x_stride: int, tokens: int, out: Any, out_stride: int) -> "Operands":
         has_factors = int(packed.factors is not None)
-        return cls(rows, packed.blocks, x, x_stride, tokens, out, out_stride, packed.factors, has_factors)
+        return cls(
+            rows, packed.blocks, x, x_stride, tokens, out, out_stride, packed.factors, has_factors, packed.codebook
+        )
 
 
 @device_function
@@ -104,64 +112,73 @@ def factor_of(factors: Any, has_factors: Any, row: Any, live: Any) -> Any:
 
 
 def weight_copier(kind: WeightType, tile: Tile) -> Any:
-    """Makes a function that starts to copy weights. A buffer has each tile's fragments, then each token's inputs."""
-    fragment_bytes, tile_bytes, depth = FRAGMENT_BYTES[kind], shared_tile_bytes(kind, tile.depth), tile.depth
+    """Makes a function that starts to copy weights. A buffer has each tile's stage, then each token's inputs."""
+    copy_stage, tile_bytes = stage_copier(kind, tile.depth), stage_bytes(kind, tile.depth)
     warps, tiles = tile.row_warps * tile.token_warps, tile.tiles
 
     @device_function
-    def copy_weights(buffer: Any, weights: Any, origin: Any, operands: Any, block: Any) -> None:
-        count, lane = min(depth, operands.blocks - block) * fragment_bytes, p.thread_index() & 31
+    def copy_weights(buffer: Any, weights: Any, first_tile: Any, operands: Any, block: Any) -> None:
         for round_ in range(tiles // warps):
             own = round_ * warps + p.warp_index()
             number = p.block_index()[1] * tiles + own
-            start, is_there = (number * operands.blocks + block) * fragment_bytes, number * TILE_ROWS < operands.rows
-            copy_fragments(
-                buffer + own * tile_bytes, weights, origin + start, count if is_there else 0, tile_bytes, lane
-            )
+            is_there = number * TILE_ROWS < operands.rows
+            copy_stage(buffer + own * tile_bytes, weights, first_tile + number, operands.blocks, block, is_there)
 
     return copy_weights
 
 
+@device_function
+def swizzled(chunk: Any, token: Any) -> Any:
+    """Returns where 16 bytes of a token's inputs lie in its row of a buffer.
+
+    Eight lanes load at once, from two neighbouring tokens: four chunks of each, in a run or every other one. Either way
+    this puts them in different banks.
+    """
+    return 16 * (chunk ^ 5 * (token & 1))
+
+
 def _input_copier(kind: WeightType, tile: Tile) -> Any:
-    tile_bytes, tiles, tokens = shared_tile_bytes(kind, tile.depth), tile.tiles, tile.tokens
+    tile_bytes, tiles, tokens = stage_bytes(kind, tile.depth), tile.tiles, tile.tokens
     chunks = tile.depth * 4  # the 16-byte chunks in a token's row
     round_tokens = tile.row_warps * tile.token_warps * 32 // chunks
 
     @device_function
     def copy_inputs(buffer: Any, operands: Any, block: Any) -> None:
-        """Swizzles the chunks of a row, so that the eight rows of a matrix lie in different banks."""
         chunk, first = p.thread_index() & (chunks - 1), p.block_index()[0] * tokens
         column = block * BLOCK + chunk * 8
         for round_ in range(tokens // round_tokens):
             own = round_ * round_tokens + p.thread_index() // chunks
             live = (first + own < operands.tokens) & (column < operands.blocks * BLOCK)
-            address = buffer + tiles * tile_bytes + (own * chunks + (chunk ^ own & 7)) * 16
+            address = buffer + tiles * tile_bytes + own * chunks * 16 + swizzled(chunk, own)
             p.copy_async(address, operands.x, (first + own) * operands.x_stride + column, live)
 
     return copy_inputs
 
 
 def buffer_multiplier(kind: WeightType, tile: Tile) -> Any:
-    fragment_bytes, read_fragment = FRAGMENT_BYTES[kind], READ_FRAGMENT[kind]
+    read_fragment, lane_words, eights = READ_FRAGMENT[kind], SLABS[kind].lane_words, SLABS[kind].fragment_blocks
     row_warps, _, warp_rows, warp_tokens, depth, _ = tile
-    tiles, tile_bytes, token_bytes = tile.tiles, shared_tile_bytes(kind, depth), depth * BLOCK * 2
-    mma = p.mma_bf16 if kind == "bf16" else p.mma_f16
+    tiles, tile_bytes, token_bytes = tile.tiles, stage_bytes(kind, depth), depth * BLOCK * 2
+    mma, input_count = p.mma_bf16 if kind == "bf16" else p.mma_f16, eights * warp_tokens
 
     @device_function
-    def multiply(sums: Any, buffer: Any) -> None:
+    def multiply(sums: Any, buffer: Any, block: Any, codebook: Any) -> None:
+        """A lane takes the same columns of its token's inputs as of the weights, eight in each load."""
         lane, warp = p.thread_index() & 31, p.warp_index()
-        fragments = buffer + warp % row_warps * warp_rows * tile_bytes
-        rows = buffer + tiles * tile_bytes + (warp // row_warps * warp_tokens * 8 + (lane & 7)) * token_bytes
-        inputs = registers(warp_tokens, (np.uint32(0), np.uint32(0), np.uint32(0), np.uint32(0)))
-        for block in range(depth):
-            for j in range(warp_tokens):
-                inputs[j] = p.load_matrices(rows + j * 8 * token_bytes + ((block * 4 + (lane >> 3)) ^ lane & 7) * 16)
+        stages = buffer + warp % row_warps * warp_rows * tile_bytes
+        rows = buffer + tiles * tile_bytes + (warp // row_warps * warp_tokens * 8 + (lane >> 2)) * token_bytes
+        inputs, words = registers(input_count, (NO_BITS, NO_BITS, NO_BITS, NO_BITS)), registers(lane_words, NO_BITS)
+        for index in range(depth // eights):
+            for k in range(input_count):
+                chunk = (4 * index + (lane & 3)) * eights + k // warp_tokens
+                inputs[k] = p.shared_4_words(rows + k % warp_tokens * 8 * token_bytes + swizzled(chunk, lane >> 2))
             for i in range(warp_rows):
-                left, right = read_fragment(fragments + i * tile_bytes + block * fragment_bytes, lane)
-                for j in range(warp_tokens):
-                    sums[i * warp_tokens + j] = mma(left, (inputs[j][0], inputs[j][1]), sums[i * warp_tokens + j])
-                for j in range(warp_tokens):
-                    sums[i * warp_tokens + j] = mma(right, (inputs[j][2], inputs[j][3]), sums[i * warp_tokens + j])
+                read_fragment(words, stages + i * tile_bytes, block, index, codebook)
+                for m in range(2 * eights):
+                    four = words[4 * m], words[4 * m + 1], words[4 * m + 2], words[4 * m + 3]
+                    for j in range(warp_tokens):
+                        eight, at = inputs[(m >> 1) * warp_tokens + j], i * warp_tokens + j
+                        sums[at] = mma(four, (eight[2], eight[3]) if m & 1 else (eight[0], eight[1]), sums[at])
 
     return multiply
 
@@ -195,20 +212,21 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     copy_weights, copy_inputs = weight_copier(kind, tile), _input_copier(kind, tile)
     multiply, flush = buffer_multiplier(kind, tile), _flusher(tile)
     depth, buffer_bytes, results = tile.depth, tile.buffer_bytes(kind), tile.warp_rows * tile.warp_tokens
-    await_oldest = p.copy_waiter(tile.buffers - 2)
+    await_oldest, codebook_bytes = p.copy_waiter(tile.buffers - 2), SLABS[kind].codebook_bytes
 
     @kernel(tile.row_warps * tile.token_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}")
     def matmul(
         weights: Bytes, operands: Operands, split: int, block_range: int, partial_stride: int, buffers: int
     ) -> None:
         """A block takes `block_range` blocks of columns: one split, or all. `buffers` is the tile's number, or 2."""
-        partial, shared = p.block_index()[2], shared_start()
-        first = partial * block_range
+        partial, codebook = p.block_index()[2], shared_start()
+        first, shared = partial * block_range, codebook + codebook_bytes
         end, lead = min(first + block_range, operands.blocks), (buffers - 1) * depth
         for ahead in range(buffers - 1):
             if first + ahead * depth < end:
                 copy_weights(shared + ahead * buffer_bytes, weights, 0, operands, first + ahead * depth)
         p.follow_previous_kernel()
+        copy_codebook(codebook, operands.codebook, codebook_bytes)
         for ahead in range(buffers - 1):
             if first + ahead * depth < end:
                 copy_inputs(shared + ahead * buffer_bytes, operands, first + ahead * depth)
@@ -227,7 +245,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                     copy_weights(shared + empty * buffer_bytes, weights, 0, operands, block + lead)
                     copy_inputs(shared + empty * buffer_bytes, operands, block + lead)
                 p.commit_copies()
-                multiply(sums, shared + full * buffer_bytes)
+                multiply(sums, shared + full * buffer_bytes, block, codebook)
                 block, empty, full = block + depth, full, full + 1 if full + 1 < buffers else 0
             flush(sums, operands, partial * partial_stride, start != first)
 
@@ -249,15 +267,14 @@ def kernels_for(kind: WeightType, most_tokens: int) -> list[Kernel]:
 def multiply(packed: Packed, x: torch.Tensor, tokens: int, splits: Splits, out: torch.Tensor, out_stride: int) -> None:
     """Leaves the products in `splits.partials` partials of `tokens` rows each."""
     tile = tile_for(packed.type, tokens)
-    buffer_bytes = tile.buffer_bytes(packed.type)
-    buffers = tile.buffers if tile.buffers * buffer_bytes <= device.shared_bytes_per_block() else 2
+    fitted = tile if tile.shared_bytes(packed.type) <= device.shared_bytes_per_block() else tile._replace(buffers=2)
     KERNELS[packed.type, tile].launch(
         (-(-tokens // tile.tokens), -(-len(packed.data) // tile.tiles), splits.partials),
-        shared_bytes=buffers * buffer_bytes,
+        shared_bytes=fitted.shared_bytes(packed.type),
         weights=packed.data,
         operands=Operands.of(packed, packed.rows, x, x.shape[1], tokens, out, out_stride),
         split=splits.blocks,
         block_range=splits.blocks if splits.partials > 1 else packed.blocks,
         partial_stride=tokens * out_stride,
-        buffers=buffers,
+        buffers=fitted.buffers,
     )

@@ -1,28 +1,23 @@
-"""Repacks weights at load into the order in which tensor cores take them. `fragments.py` reads them.
+"""Repacks weights at load into the slabs of `slabs.py`, which are as large as the file's blocks.
 
-A *fragment* holds one block of 32 columns for a tile of 16 rows, and a tile's fragments are contiguous. It has the
-values of each lane side by side, one bit plane after another. If quantised, each group's scales follow, then its
-offsets, with those of rows g and g + 8 together. It is no larger than the blocks that it came from.
+The host only reads rows and uploads them. The device moves their bits, with a few passes of torch over each upload.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.matmul.activations import BF16, F16, saturated_f16
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
-from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED, Weight
+from warmslot.kernels.cuda.matmul.slabs import SLABS, TILE_ROWS
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.weights import Weight
 
-TILE_ROWS = 16
-PACKED_TYPES: tuple[WeightType, ...] = ("f16", "bf16", *QUANTISED)
-FRAGMENT_BYTES = {kind: TILE_ROWS * BLOCK_BYTES[kind] for kind in PACKED_TYPES}
 UPLOAD_BYTES = 16 << 20
-Q8_0 = Layout((8,), zero=128)
-"""The layout of q8_0 once the top bit of each byte is flipped."""
-
-_BYTE_ORDER, _FIELD_ORDERS = "TBgtsche", {4: "TBgtsech", 2: "TBgtesch", 1: "TBgetsch"}
 
 Stack = tuple[Weight, ...]
 
@@ -40,13 +35,15 @@ class Packed(NamedTuple):
 
     type: WeightType
     rows: int
-    data: torch.Tensor  # (tiles, blocks, fragment bytes)
+    data: torch.Tensor  # (tiles, slabs, bytes of one)
     factors: torch.Tensor | None  # one for each row
     order: torch.Tensor | None  # see `Weight.read_order`
+    codebook: torch.Tensor | None  # of `packed_codebook`
 
     @property
     def blocks(self) -> int:
-        return self.data.shape[1]
+        """The number of columns, in blocks of 32."""
+        return self.data.shape[1] * SLABS[self.type].blocks
 
 
 def stacks(weights: Sequence[Weight]) -> list[Stack]:
@@ -65,47 +62,92 @@ def stacks(weights: Sequence[Weight]) -> list[Stack]:
 
 
 def packed_shape(stack: Stack) -> tuple[int, int, int]:
-    tiles = -(-sum(weight.rows for weight in stack) // TILE_ROWS)
-    return tiles, stack[0].columns // BLOCK, FRAGMENT_BYTES[packed_type(stack[0])]
+    tiles, slab = -(-sum(weight.rows for weight in stack) // TILE_ROWS), SLABS[packed_type(stack[0])]
+    return tiles, stack[0].columns // (slab.blocks * BLOCK), slab.nbytes
+
+
+def packed_codebook(codebook: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """Returns a word for each entry, with a nibble for each of its columns."""
+    return (codebook.astype(np.int32) << 4 * np.arange(codebook.shape[1])).sum(1, np.int32)
 
 
 def pack(stack: Stack, packed: Packed) -> Iterator[int]:
-    """Fills `packed` and yields the size of each upload. The host holds one matrix, and the device reorders it."""
-    fragments, filled = packed.data, 0
+    """Fills `packed`, but for its codebook, and yields the size of each upload."""
+    filled = 0
     for weight in stack:
-        (data, factors), step = weight.read_apart(), max(1, UPLOAD_BYTES // weight.row_bytes // TILE_ROWS) * TILE_ROWS
-        if packed.factors is not None:
-            packed.factors[filled : (filled := filled + weight.rows)] = torch.tensor(factors)
         if packed.order is not None and weight.read_order:
             packed.order[:] = torch.tensor(weight.read_order())
-        for first in range(0, weight.rows, step):
-            rows = torch.tensor(data[first : first + step], device=fragments.device)
-            tiles = _as_fragments(weight.type, torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS)))
-            fragments[: len(tiles)] = tiles
-            fragments = fragments[len(tiles) :]
+        for blocks, factors in _uploads(weight):
+            if packed.factors is not None:
+                packed.factors[filled : filled + len(factors)] = torch.tensor(factors)
+            tiles = _as_slabs(weight.type, torch.tensor(blocks, device=packed.data.device))
+            packed.data[filled // TILE_ROWS :][: len(tiles)] = tiles
+            filled += len(blocks)
             yield tiles.numel()
 
 
-def _as_fragments(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
-    """Reorders rows. Row 8 * h + g of tile T, column 16 * s + 8 * c + 2 * t + e of block B, goes to lane 4 * g + t."""
+def _uploads(weight: Weight) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.float32]]]:
+    """Yields the blocks and the factors of some tiles at a time. It reads no more at once than the weight needs to."""
+    wanted, grain = UPLOAD_BYTES // weight.row_bytes, math.lcm(weight.grain, TILE_ROWS)
+    read_rows, upload_rows = (max(1, wanted // each) * each for each in (grain, TILE_ROWS))
+    for start in range(0, weight.rows, read_rows):
+        blocks, factors = weight.read_apart(start, min(start + read_rows, weight.rows))
+        for first in range(0, len(blocks), upload_rows):
+            yield blocks[first : first + upload_rows], factors[first : first + upload_rows]
+
+
+class _Pass(NamedTuple):
+    """Gives each of the first few bytes the bits that it takes from one byte of the file, by one shift."""
+
+    sources: torch.Tensor
+    ups: torch.Tensor
+    downs: torch.Tensor
+    masks: torch.Tensor
+
+
+class _Plan(NamedTuple):
+    flips: torch.Tensor  # the top bits of a block's signed numbers
+    passes: list[_Pass]  # over the slab's bytes, sorted so that those which need the most come first
+    unsorted: torch.Tensor
+
+
+@cache
+def _plan(kind: WeightType, where: torch.device) -> _Plan:
+    def on_device(values: NDArray[np.integer], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device=where)
+
+    sources, bits = np.divmod(SLABS[kind].sources.reshape(-1, 8), 8)
+    ups = np.arange(8) - bits
+    moves_with = (sources[:, :, None] == sources[:, None]) & (ups[:, :, None] == ups[:, None])
+    masks, leads = moves_with @ (1 << np.arange(8)), moves_with.argmax(2) == np.arange(8)
+    counts, leaders = leads.sum(1), np.argsort(~leads, 1, stable=True)
+    order, passes = np.argsort(-counts, stable=True), []
+    for number in range(counts.max()):
+        chosen = order[counts[order] > number]
+        at = chosen, leaders[chosen, number]
+        shifts_and_masks = map(on_device, (ups[at].clip(0), (-ups[at]).clip(0), masks[at]))
+        passes.append(_Pass(on_device(sources[at], torch.int64), *shifts_and_masks))
+
+    flips = np.zeros(8 * len(sources) // TILE_ROWS, bool)
+    if layout := LAYOUTS.get(kind):
+        for field in layout.codes, layout.sub_scales:
+            if field and field.is_signed:
+                flips[field.bits[:, -1]] = True
+    return _Plan(on_device(np.packbits(flips, bitorder="little")), passes, on_device(order.argsort(), torch.int64))
+
+
+def _as_slabs(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
     if kind == "f32":
         kind, rows = "f16", saturated_f16(rows.view(torch.float32)).view(torch.uint8)
-    blocks = rows.view(len(rows) // TILE_ROWS, 2, 8, -1, BLOCK_BYTES[kind])
-    if kind in ("f16", "bf16"):
-        return _reordered(blocks, "TBsgtche")
-    layout = LAYOUTS.get(kind, Q8_0)
-    scales, offsets, stored = blocks.tensor_split([layout.groups * layout.scale_bytes, layout.head_bytes], -1)
-    head = [each.unflatten(-1, (layout.groups, -1)) for each in (scales, offsets) if each.numel()]
-    head = [each.permute(0, 3, 4, 2, 1, 5).flatten(2) for each in head]
-    if layout.planes == (8,):
-        return torch.cat([_reordered(stored ^ 0x80 if layout is Q8_0 else stored, _BYTE_ORDER), *head], 2)
-    planes = []
-    for bits, plane in zip(layout.planes, stored.split([4 * bits for bits in layout.planes], -1), strict=True):
-        fields = torch.cat([plane >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
-        fields = _reordered(fields, _BYTE_ORDER if layout.table else _FIELD_ORDERS[bits]).unflatten(2, (-1, 8 // bits))
-        planes.append(reduce(torch.bitwise_or, (field << bits * k for k, field in enumerate(fields.unbind(3)))))
-    return torch.cat([*planes, *head], 2)
-
-
-def _reordered(blocks: torch.Tensor, order: str) -> torch.Tensor:
-    return blocks.unflatten(-1, (2, 2, 4, 2, -1)).permute(*map("ThgBscte".index, order), 8).flatten(2)
+    flips, passes, unsorted = _plan(kind, rows.device)
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS))
+    blocks = (rows.view(len(rows) // TILE_ROWS, TILE_ROWS, -1, len(flips)) ^ flips).transpose(1, 2)
+    by_byte = blocks.reshape(-1, len(unsorted)).T.contiguous()  # so that a pass moves whole rows
+    slabs = torch.zeros_like(by_byte)
+    for sources, ups, downs, masks in passes:
+        part = by_byte.index_select(0, sources)
+        part <<= ups[:, None]
+        part >>= downs[:, None]
+        part &= masks[:, None]
+        slabs[: len(part)] |= part
+    return slabs.index_select(0, unsorted).T.unflatten(0, blocks.shape[:2])

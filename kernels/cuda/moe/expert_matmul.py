@@ -9,9 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmslot.kernels.cuda.matmul.activations import ONE, ZEROS
-from warmslot.kernels.cuda.matmul.fragments import shared_tile_bytes
-from warmslot.kernels.cuda.matmul.gemm import TILES, Operands, Tile, buffer_multiplier, factor_of, weight_copier
-from warmslot.kernels.cuda.matmul.packing import FRAGMENT_BYTES, PACKED_TYPES, TILE_ROWS, Packed
+from warmslot.kernels.cuda.matmul.fragments import copy_codebook, stage_bytes
+from warmslot.kernels.cuda.matmul.gemm import (
+    TILES,
+    Operands,
+    Tile,
+    buffer_multiplier,
+    factor_of,
+    swizzled,
+    weight_copier,
+)
+from warmslot.kernels.cuda.matmul.packing import Packed
+from warmslot.kernels.cuda.matmul.slabs import PACKED_TYPES, SLABS, TILE_ROWS
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Ints, Kernel, kernel
@@ -50,8 +59,8 @@ def _tile(kind: WeightType, tile_pairs: int) -> Tile:
 def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     copy_weights, multiply = weight_copier(kind, tile), buffer_multiplier(kind, tile)
     row_warps, _, warp_rows, warp_tokens, depth, buffers = tile
-    tiles, buffer_bytes, fragment_bytes = tile.tiles, tile.buffer_bytes(kind), FRAGMENT_BYTES[kind]
-    inputs_at, chunks, await_oldest = tiles * shared_tile_bytes(kind, depth), depth * 4, p.copy_waiter(buffers - 2)
+    tiles, buffer_bytes, codebook_bytes = tile.tiles, tile.buffer_bytes(kind), SLABS[kind].codebook_bytes
+    inputs_at, chunks, await_oldest = tiles * stage_bytes(kind, depth), depth * 4, p.copy_waiter(buffers - 2)
     round_pairs, lane_rows = row_warps * 32 // chunks, 2 * warp_rows
     rounds, results, lane_pairs = tile.tokens // round_pairs, warp_rows * warp_tokens, 2 * warp_tokens
 
@@ -62,7 +71,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
         column = block * BLOCK + chunk * 8
         for round_ in range(rounds):
             own = round_ * round_pairs + p.thread_index() // chunks
-            address = buffer + inputs_at + (own * chunks + (chunk ^ own & 7)) * 16
+            address = buffer + inputs_at + own * chunks * 16 + swizzled(chunk, own)
             at = sources[round_] + column
             p.copy_async(address, operands.x, at, (own < count) & (column < operands.blocks * BLOCK))
 
@@ -81,15 +90,16 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                 value = p.mul(sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)], factors[i])
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
-    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}", shared_bytes=buffers * buffer_bytes)
+    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}", shared_bytes=tile.shared_bytes(kind))
     def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, row_pairs: int) -> None:
         """The grid is tiles of pairs, blocks of an expert's rows, and matrices. `row_pairs` pairs share a row of x."""
         p.follow_previous_kernel()
-        (number, _, part), shared = p.block_index(), shared_start()
+        (number, _, part), codebook = p.block_index(), shared_start()
         expert, first = p.load_int(groups.tiles, 2 * number), p.load_int(groups.tiles, 2 * number + 1)
         if number >= p.load_int(groups.counts, 0):
             return
-        origin = (part * groups.experts + expert) * (operands.rows >> 4) * operands.blocks * fragment_bytes
+        origin, shared = (part * groups.experts + expert) * (operands.rows >> 4), codebook + codebook_bytes
+        copy_codebook(codebook, operands.codebook, codebook_bytes)
         for ahead in range(buffers - 1):
             if ahead * depth < operands.blocks:
                 copy_weights(shared + ahead * buffer_bytes, weights, origin, operands, ahead * depth)
@@ -116,7 +126,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                 copy_weights(shared + empty * buffer_bytes, weights, origin, operands, block + lead)
                 copy_inputs(shared + empty * buffer_bytes, operands, sources, count, block + lead)
             p.commit_copies()
-            multiply(sums, shared + full * buffer_bytes)
+            multiply(sums, shared + full * buffer_bytes, block, codebook)
             block, empty, full = block + depth, full, full + 1 if full + 1 < buffers else 0
         flush(sums, operands, pairs, count, (part * groups.experts + expert) * operands.rows)
 

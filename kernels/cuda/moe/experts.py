@@ -24,7 +24,8 @@ from warmslot.kernels.cuda.matmul.activations import (
     put_4,
 )
 from warmslot.kernels.cuda.matmul.gemm import Operands
-from warmslot.kernels.cuda.matmul.packing import TILE_ROWS, Packed, input_form, stacks
+from warmslot.kernels.cuda.matmul.packing import Packed, input_form, stacks
+from warmslot.kernels.cuda.matmul.slabs import TILE_ROWS
 from warmslot.kernels.cuda.moe import expert_matmul
 from warmslot.kernels.cuda.moe.expert_matmul import SMALL_TILE, Groups, most_tiles, tile_pairs_for
 from warmslot.kernels.cuda.rows import THREADS, by_parts, gelu, place, sigmoid, warp_sum

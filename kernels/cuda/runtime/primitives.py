@@ -367,6 +367,13 @@ def pick_bytes(a: Lanes, b: Lanes, choices: Lanes) -> Lanes:
     return picked.view(np.uint32)[:, 0]
 
 
+@ptx("shf.r.wrap.b32 $0, $1, $2, $3;", "r", "r r r", pure=True)
+def word_at(low: Lanes, high: Lanes, start: Lanes) -> Lanes:
+    """Returns the 32 bits from bit `start` % 32 of `low` on, which go on in `high`."""
+    both = stack([low, high], np.uint32).view(np.uint64)[:, 0]
+    return (both >> np.uint64(start & 31)).astype(np.uint32)
+
+
 def _f16_pairs(word: Lanes) -> NDArray[np.float64]:
     return stack([word], np.uint32).view(np.float16).astype(np.float64)
 

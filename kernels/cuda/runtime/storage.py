@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmslot.kernels.cuda.matmul.activations import F32
-from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_shape, packed_type, stacks
+from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_codebook, packed_shape, packed_type, stacks
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.layouts import BLOCK
+from warmslot.kernels.layouts import BLOCK, WeightType
 from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, Op, Vector
+from warmslot.kernels.weights import Weight
 
 
 def _padded(width: int) -> int:
@@ -43,7 +46,8 @@ class Storage:
         self._limits, self._allocate, self.weights = limits, allocate, dict(borrowed)
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
         self._own_stacks: list[Stack] = []
-        self._vectors: list[tuple[Vector, torch.Tensor]] = []
+        self._vectors: list[tuple[Vector | NDArray[np.int32], torch.Tensor]] = []
+        self._codebooks: dict[WeightType, torch.Tensor] = {}
         self._scratch_words: dict[str, int] = {}
         self.scratch: dict[str, torch.Tensor] = {}
 
@@ -62,9 +66,16 @@ class Storage:
             data, rows = self._allocate(*packed_shape(stack), dtype=torch.uint8), sum(weight.rows for weight in stack)
             factors = self._allocate(rows, dtype=torch.float32) if any(weight.has_factors for weight in stack) else None
             order = self._allocate(experts, stack[0].columns, dtype=torch.int32) if stack[0].read_order else None
-            self.weights[stack] = Packed(packed_type(stack[0]), rows, data, factors, order)
+            self.weights[stack] = Packed(packed_type(stack[0]), rows, data, factors, order, self._codebook(stack[0]))
             self._own_stacks.append(stack)
         return self.weights[stack]
+
+    def _codebook(self, weight: Weight) -> torch.Tensor | None:
+        """Returns the codebook's memory, which all weights of the type share."""
+        if weight.codebook is not None and weight.type not in self._codebooks:
+            self._codebooks[weight.type] = tensor = self._allocate(len(weight.codebook), dtype=torch.int32)
+            self._vectors.append((packed_codebook(weight.codebook), tensor))
+        return self._codebooks.get(weight.type)
 
     def vector(self, values: Vector) -> torch.Tensor:
         self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))

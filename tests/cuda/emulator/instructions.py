@@ -88,6 +88,11 @@ def _shr(modifiers, out, *operands):
     return _shl(modifiers, out, *operands, shift=np.right_shift)
 
 
+def _shf(modifiers, out, *operands):
+    assert modifiers == ["r", "wrap", "b32"]
+    return _computing(lambda a, b, c: ((b.astype(np.uint64) << 32 | a) >> c % 32).astype(U32), out, operands, [U32] * 3)
+
+
 def _setp(modifiers, out, *operands):
     relation, kind = modifiers
     holds, if_unordered = getattr(operator, relation[:2]), relation.endswith("u")
