@@ -26,7 +26,6 @@ from warmslot.kernels.reference.weights import as_floats, dequantise
 from warmslot.loading.model import open_model
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.loaders.gguf.parts import read_joined_header
-from warmslot.models.quant import UNPACKINGS
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import Settings
 
@@ -174,7 +173,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=TINY_FAMILIES, default=list(TINY_FAMILIES))
     arguments = parser.parse_args()
     results = []
-    unseen = {kind.name for kind, unpacking in UNPACKINGS.items() if not unpacking.is_widened}
+    unseen = {*PURE_TYPES, "F32", "MXFP4"}
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as scratch:
             for comparison in comparisons(family, arguments.source, arguments.binaries, Path(scratch)):

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -15,6 +16,7 @@ from warmslot.models import identity, quant
 from warmslot.settings import Settings
 
 STRAYS = {"output.weight": "q6_k", "blk.0.ffn_down.weight": "q4_1"}
+OTHER_TYPES = ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "Q5_1", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4")
 CASES = {
     # name: family, the GGUF file's type or None for the folder, --quantize
     "llama3 folder": ("llama3", None, None),
@@ -23,15 +25,18 @@ CASES = {
     "qwen3 q8_0": ("qwen3", "q8_0", None),
     "llama q4_0 with strays": ("llama", "q4_0", None),
     "llama q5_0": ("llama", "q5_0", None),
+    "llama of mixed types": ("llama", "mixed", None),
 }
 RELEASED = {
     # name: the digest in slot files of versions 1 and 2, which gguf 0.19.0 was installed for, and that of the bytes
+    # that were loaded, unless that release converted them to layouts which are gone
     "llama3 folder": ("59cfc2f8be334386", "6d49b0c8969aaa82"),
     "mistral folder, quantised": ("94f183bbaa0be67a", "732445c48e3105af"),
     "qwen2 f16": ("031b843d236fb643", "4c55b3638cdf8171"),
     "qwen3 q8_0": ("8c42a350de3b2002", "a979937a46b08df3"),
-    "llama q4_0 with strays": ("34789d0c6821e37d", "52f1436a2e2b8152"),
-    "llama q5_0": ("b519494421c3872e", "8b5305f0f9aa7a74"),
+    "llama q4_0 with strays": ("34789d0c6821e37d", None),
+    "llama q5_0": ("b519494421c3872e", None),
+    "llama of mixed types": ("0c7f7eccda55f228", None),
 }
 STORED = {
     "llama3 folder": "ce45682671833ddc",
@@ -40,6 +45,7 @@ STORED = {
     "qwen3 q8_0": "d538805371690a49",
     "llama q4_0 with strays": "2669f1724e6eabc5",
     "llama q5_0": "8ea2185171b7331a",
+    "llama of mixed types": "c950a772f548bd38",
 }
 LAYERED = {
     # (family, the GGUF file's type or None for the folder): the digest in its pages, and a batch result's "config"
@@ -52,7 +58,7 @@ LAYERED = {
     ("qwen3_5_moe", None): ("6a0df9c72a3f4a31", "3958db4f344a392a"),
     ("qwen3_5_moe", "f16"): ("cb29038cc93eb55d", "b77a341256356d48"),
     ("gpt_oss", None): ("970a564d026d1e4a", "60bf9dc8fcac6bb0"),
-    ("gpt_oss", "mxfp4"): ("b1faa1f79efe7f80", "60bf9dc8fcac6bb0"),
+    ("gpt_oss", "mxfp4"): ("0d674d2a4f37ac9a", "60bf9dc8fcac6bb0"),
 }
 
 
@@ -66,6 +72,20 @@ def with_q6_k_output(tensors):
     tensors["output.weight"] = blocks
 
 
+def write_mixed(folder):
+    names = [
+        f"blk.{at}.{part}.weight" for at in (0, 1) for part in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up")
+    ]
+    types = dict(zip(names, OTHER_TYPES, strict=True))
+
+    def mix(tensors):
+        for name, kind in types.items():
+            shape = gguf.quant_shape_to_byte_shape(tensors[name].shape, gguf.GGMLQuantizationType[kind])
+            tensors[name] = fixed_bytes(name, shape[0] * shape[1]).reshape(shape)
+
+    return write_gguf(folder, folder / "m.gguf", "f16", tensor_types=types, edit=mix)
+
+
 def write_case(folder, family, weight_type):
     path = write_tiny_model(folder, family, hidden_size=256)
     tensors = load_file(folder / "model.safetensors")
@@ -74,6 +94,8 @@ def write_case(folder, family, weight_type):
         if name.endswith("A_log"):  # exp() of anything else differs between CPUs
             tensors[name] = np.zeros_like(values)
     save_file(tensors, folder / "model.safetensors")
+    if weight_type == "mixed":
+        return write_mixed(folder)
     if weight_type:
         strays = {"tensor_types": STRAYS, "edit": with_q6_k_output} if weight_type in ("q4_0", "q5_0") else {}
         path = write_gguf(folder, folder / "m.gguf", weight_type, **strays)
@@ -103,12 +125,17 @@ def paths(tmp_path_factory):
     return {name: write_case(tmp_path_factory.mktemp("model"), *case[:2]) for name, case in CASES.items()}
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "strays" not in case])
+@pytest.mark.parametrize("case", [case for case in CASES if RELEASED[case][1]])
 def test_the_same_files_load_to_the_same_bytes_and_find_their_pages(paths, case):
     weights, (digest, loaded) = weights_of(paths[case], quantize=CASES[case][2]), RELEASED[case]
     assert hashlib.sha256(repr(sorted(contents_of(weights).items())).encode()).hexdigest().startswith(loaded)
     is_converted_otherwise = bool(CASES[case][2]) and identity.version("gguf") != "0.19.0"
     assert weights_digest(weights).hex().startswith(digest) != is_converted_otherwise
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not RELEASED[case][1]])
+def test_pages_of_weights_that_were_converted_otherwise_are_not_found(paths, case):
+    assert not weights_digest(weights_of(paths[case])).hex().startswith(RELEASED[case][0])
 
 
 @pytest.mark.parametrize("is_upgraded", [False, True])

@@ -64,10 +64,9 @@ def test_every_tensor_of_transformers_full_size_model_has_its_place(tmp_path, ze
     assert round(sum(matrix.rows * matrix.columns for matrix in weights.matrices.values()) / 1e9) == billions
 
 
-def test_the_27b_model_in_iq4_nl_takes_at_most_1_15_times_its_file(zeros):
+def test_the_27b_model_in_iq4_nl_takes_the_size_of_its_file(zeros):
     spec = qwen35_27b()
     tensors = {name: StoredTensor(name, *entry, zeros, 0) for name, entry in iq4_nl_tensors(spec).items()}
     weights, file_bytes = assemble(spec, arranged_gguf(spec, tensors), None), sum(t.nbytes for t in tensors.values())
     assert 26.5e9 < active_block_weights(weights) + 2 * spec.vocab_size * spec.hidden_size < 27.5e9
-    # Loading holds one unpacked matrix beside the packed ones.
-    assert file_bytes < weights.nbytes + max(matrix.nbytes for matrix in weights.matrices.values()) < 1.15 * file_bytes
+    assert weights.nbytes == file_bytes

@@ -1,6 +1,7 @@
 """GGUF's quantised types, loaded in the kernels' layouts."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import gguf
@@ -8,18 +9,26 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
 
+from tests.drafters.support import drafted
 from tests.logits import logits_of
 from tests.models.blocks import F16_FACTORS, dequantised, random_rows, write_mixed
 from tests.models.reference import TOLERANCES, error_of
 from tests.models.support import contents_of, load, refusal, stored_digest, weights_digest
 from tests.tiny_models import VOCAB_SIZE, write_gguf, write_tiny_model
+from tests.tiny_mtp import add_head
 from warmslot.errors import StartupError
+from warmslot.kernels import ops
 from warmslot.kernels.bit_fields import Field
 from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.reference.weights import dequantise
+from warmslot.loading.model import open_model
+from warmslot.loading.offload import Offload
+from warmslot.models.drafter_graphs import head_ops
 from warmslot.models.loaders import tensors as reading
 from warmslot.models.loaders.tensors import StoredTensor, StoredWeight
 from warmslot.models.quant import UNPACKINGS, is_supported, unpacking_of
+from warmslot.models.reading import read_head
+from warmslot.settings import Settings
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 ALL_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 2}  # so that no rounding changes which are chosen
@@ -85,8 +94,10 @@ def test_any_range_of_rows_can_be_read_alone(tmp_path, monkeypatch, name, factor
     assert np.array_equal(dequantise(weight), expected.reshape(4, 8, 2, -1).swapaxes(1, 2).reshape(64, -1))
     assert weight.grain == 16
     whole = weight.read()
-    for start, stop in [(0, 16), (16, 64), (5, 6), (13, 50)]:
-        assert np.array_equal(weight.read_rows(start, stop), whole[start:stop])
+    spans = [(0, 16), (16, 64), (5, 6), (13, 50)] * 8
+    with ThreadPoolExecutor(4) as pool:
+        for span, piece in zip(spans, pool.map(lambda span: weight.read_rows(*span), spans), strict=True):
+            assert np.array_equal(piece, whole[slice(*span)])
     (tmp_path / "w").write_bytes(rows[:32].tobytes())
     assert np.array_equal(weight.read_rows(16, 32), whole[16:32])
 
@@ -114,6 +125,39 @@ def test_a_file_of_all_types_computes_what_its_dequantised_copy_does(tmp_path, f
     assert {matrix.tensor.type.name for matrix in weights.matrices.values()} - {"F32"} == F16_FACTORS.keys()
     assert error_of(logits_of(weights, tokens), logits_of(floats, tokens)) < TOLERANCES["q4_0"]
     assert weights_digest(weights) != weights_digest(floats)
+
+
+def test_memory_is_planned_for_the_files_own_blocks(tmp_path):
+    types = [name for name in F16_FACTORS if name != "TQ1_0"]
+    folder = write_tiny_model(tmp_path, **WIDE, num_hidden_layers=3)
+    path, _ = write_mixed(folder, np.random.default_rng(0), types)
+    planned = Offload.of(load(path).weights, Settings.of().for_device()).device_weight_bytes
+    assert planned == sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+
+
+@pytest.mark.parametrize(("width", "layout"), [(256, "iq2_xs"), (128, "f32")])
+def test_an_mtp_heads_joint_projection_is_widened_only_if_its_halves_end_inside_a_block(
+    tmp_path, caplog, width, layout
+):
+    folder, name = add_head(write_tiny_model(tmp_path, "qwen3_5", hidden_size=width)), "blk.4.nextn.eh_proj.weight"
+    rows = random_rows("IQ2_XS", (width, 2 * width), np.random.default_rng(0))
+    path = write_gguf(folder, tmp_path / "m.gguf", tensor_types={name: "IQ2_XS"}, edit=lambda t: t.update({name: rows}))
+    with caplog.at_level("INFO", "warmslot"):
+        head = read_head(path, load(path).weights, None)
+    halves = [op.weights[0] for op in head_ops(head).ops if isinstance(op, ops.Matmul)][:2]
+    assert [half.type for half in halves] == [layout] * 2
+    assert np.array_equal(np.hstack([dequantise(half) for half in halves]), dequantised(rows, "IQ2_XS"))
+    assert ("widening tensors (1 IQ2_XS to f32)" in caplog.text) == (layout == "f32")
+
+
+@pytest.mark.parametrize("size", [VOCAB_SIZE, VOCAB_SIZE + 2])
+def test_a_draft_models_embeddings_keep_their_type_when_they_are_padded_or_cut(tmp_path, size):
+    folder = write_tiny_model(tmp_path / "drafter", **WIDE, vocab_size=VOCAB_SIZE + 1)
+    path, copy = write_mixed(folder, np.random.default_rng(0), ["IQ3_XXS"])
+    drafter = open_model(drafted(write_tiny_model(tmp_path / "model", vocab_size=size), path)).weights.drafter
+    expected = np.pad(dequantise(load(copy).weights.matrices["token_embd.weight"]), [(0, 1), (0, 0)])[:size]
+    assert (table := drafter.matrices["token_embd.weight"]).type == "iq3_xxs"
+    assert np.array_equal(dequantise(table), expected)
 
 
 def test_a_few_widened_tensors_leave_the_others_alone_and_the_log_gives_their_cost(tmp_path, caplog):

@@ -24,6 +24,7 @@ from warmslot.actors.ray_host import local_ray
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.errors import GenerationError, StartupError
 from warmslot.kernels.errors import DeviceLostError
+from warmslot.models.quant.derived import with_rows
 from warmslot.settings import DiskSettings
 
 pytestmark = pytest.mark.slow
@@ -217,7 +218,7 @@ async def test_a_load_is_given_up_only_if_it_does_not_advance(model_folder, othe
     monkeypatch.setattr("warmslot.actors.supervision.replica.MIN_LOADING_TIMEOUT_S", 0)
     monkeypatch.setattr("warmslot.actors.supervision.replica.PULSE_INTERVAL_S", 0.5)
     rig = Rig(model_folder, slots=1, device_timeout_s=timeout_s)
-    matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
+    matrices = {name: with_rows(matrix, matrix.rows, read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match="run to its end" if fault == "slow" else r"^the device actor is frozen"):
         async with asyncio.timeout(120):
             await Runtime.start(replace(rig.weights, matrices=matrices), rig.limits, rig.settings)
@@ -260,7 +261,7 @@ async def test_a_startup_error_in_the_device_arrives_as_its_line(model_folder, o
         raise StartupError("the file is cut short")
 
     rig = Rig(model_folder, slots=1)
-    matrices = {name: replace(matrix, read=read) for name, matrix in rig.weights.matrices.items()}
+    matrices = {name: with_rows(matrix, matrix.rows, read) for name, matrix in rig.weights.matrices.items()}
     with pytest.raises(StartupError, match=r"^the file is cut short$"):
         await Runtime.start(replace(rig.weights, matrices=matrices), rig.limits, rig.settings)
     assert " I reading a matrix\n" in capfd.readouterr().err

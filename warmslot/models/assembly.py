@@ -94,9 +94,9 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
 
 
 def log_widening(weights: ModelWeights) -> None:
-    """Logs the memory that is lost to types which load in a wider layout than the file's."""
+    """Logs the memory that is lost to GGUF's matrices which load in a wider layout than the file's."""
     stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
-    if not (widened := [matrix for matrix in stored if unpacking_of(matrix.tensor.type).is_widened]):
+    if not (widened := [matrix for matrix in stored if matrix.rows * matrix.blocks_bytes > matrix.tensor.nbytes]):
         return
     counts = Counter((matrix.tensor.type.name, matrix.type) for matrix in widened)
     in_file, in_memory = sum(m.tensor.nbytes for m in widened), sum(m.nbytes for m in widened)

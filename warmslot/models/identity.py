@@ -27,8 +27,8 @@ from warmslot.models.spec import (
 )
 
 _THREADS = 8
-_STORED_LAYOUT_NAMES = {"iq4_nl": "nl4", "mxfp4": "fp4"}
-"""These layouts were first hashed under other names, which users' pages still depend on."""
+_STORED_LAYOUT_NAMES = {"iq4_nl": "nl4"}
+"""This layout was first hashed under another name, which users' pages still depend on."""
 _MODEL_KEYS = ("architecture", "hidden_size", "vocab_size", "trained_context", "norm_eps", "is_mtp_head")
 _DELTA_KEYS = ("key_heads", "key_size", "value_heads", "value_size", "taps", "is_tiled")
 _EXPERT_KEYS = ("count", "used", "size", "renormalises", "limit", "alpha")
@@ -148,4 +148,5 @@ def _converter(weight: Weight) -> str | None:
         return None
     if not (own := quant.unpacking_to(weight.type, weight.tensor.type)):
         return version("gguf")
-    return f"unpacking {quant.VERSION}" if own.unpack or isinstance(weight.tensor.type, quant.Scheme) else ""
+    is_copied = not (own.unpack or weight.has_factors or isinstance(weight.tensor.type, quant.Scheme))
+    return "" if is_copied else f"unpacking {quant.VERSION}"

@@ -33,13 +33,12 @@ class Scheme(NamedTuple):
 class Unpacking(NamedTuple):
     layout: WeightType
     unpack: Callable[[Bytes, Bytes], None] | None = None  # fills the layout's blocks; None if they are the stored ones
-    is_widened: bool = False  # no layout was made for the type, so it takes more memory than in the file
 
 
 UNPACKINGS: dict[TensorType, Unpacking] = {
     **{TensorType[kind.upper()]: Unpacking(kind) for kind in get_args(WeightType) if hasattr(TensorType, kind.upper())},
     TensorType.NVFP4: Unpacking("nvfp4", reshuffled.nvfp4),
-    TensorType.TQ1_0: Unpacking("tq2_0", reshuffled.tq1_0, is_widened=True),
+    TensorType.TQ1_0: Unpacking("tq2_0", reshuffled.tq1_0),
 }
 
 
@@ -57,7 +56,7 @@ def is_supported(kind: TensorType | Scheme) -> bool:
 def unpacking_of(kind: TensorType | Scheme) -> Unpacking:
     if isinstance(kind, Scheme):
         return Unpacking(kind.layout)
-    return UNPACKINGS.get(kind, Unpacking("q8_0", is_widened=True))
+    return UNPACKINGS.get(kind, Unpacking("q8_0"))
 
 
 def unpacking_to(layout: WeightType, kind: TensorType | Scheme) -> Unpacking | None:

@@ -133,7 +133,7 @@ class QuantisedMatrix(Tensor):
             codes = np.ascontiguousarray(codes) if order is None else codes.take(order, 1)
             if self.type.layout == "nvfp4":  # column j + 8 goes above column j
                 words = codes.view(np.uint64).ravel()
-                codes = words[::2] | words[1::2] << 4
+                codes = (words[::2] | words[1::2] << 4).view(np.uint8)
             elif self._layout.code_bits == 4:  # column j + 16 goes above column j
                 words = codes.view(np.uint64).ravel()
                 codes = (words[:-2] | words[2:] << 4).view("V16")[::2]
