@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.bandwidth import add_threads_flag
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.isa.features import ISA
+from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
@@ -88,7 +88,7 @@ if __name__ == "__main__":
     add_threads_flag(parser)
     parser.add_argument("kernels", nargs="*", default=[*LAYOUTS, "experts", "delta-net"], help="(default: all)")
     arguments = parser.parse_args()
-    print(f"| {ISA} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |")
+    print(f"| {ISA.name} | 1 row, GB/s | {_BATCH_ROWS} rows, G products/s | {_PREFILL_ROWS} rows, G products/s |")
     print("|---|---|---|---|")
     for name in arguments.kernels:
         if name == "experts":

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from benchmarks.bandwidth import add_threads_flag
-from warmslot.kernels.cpu.isa.features import ISA
+from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_format import KvFormat
@@ -85,7 +85,7 @@ def main() -> None:
         columns = _measure(
             runners, tokens, arguments.depth, time.thread_time if arguments.threads == 1 else time.perf_counter
         )
-    print(f"| {ISA}, {arguments.depth} tokens deep | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
+    print(f"| {ISA.name}, {arguments.depth} tokens deep | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
     for index, kv_format in enumerate(formats):
         cells = (f"{column[index]:.1f} ({column[index] / column[0]:.2f}x)" for column in columns.values())
         print(f"| {kv_format} | {' | '.join(cells)} |")

@@ -13,7 +13,7 @@ from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
 from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.matmul.embed import embed_kernel
-from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
 from warmslot.kernels.cpu.moe.clusters import ClusterPhases
@@ -122,9 +122,7 @@ class Lowering:
                 for kernel in x.kernels:
                     self._by_rows(op.x, kernel)
             kernel = matmul_kernel(panels.type).bind(
-                weights=panels.data,
-                factors=panels.factors,
-                columns=panels.columns,
+                **weight_arguments(panels),
                 x=x.data,
                 x_stride=x.data.strides[0],
                 row_count=self.inputs.counts[counter:],

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, ISA
+from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
 from warmslot.kernels.cpu.runtime.step_inputs import StepInputs
@@ -16,7 +16,7 @@ from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.sampler_io import SamplerOutput
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 """Raise it with any change that can alter a bit of KV: another rounding, order of a sum, split length or approximation.
 
 It goes into the hashes of stored pages. Otherwise old KV would mix with new, and results would depend on the cache.
@@ -24,8 +24,8 @@ It goes into the hashes of stored pages. Otherwise old KV would mix with new, an
 
 
 class CpuRunner(BlockingRunner):
-    numerics = f"cpu/{ISA}/{NUMERICS_VERSION}"
-    has_short_sums = HAS_SHORT_SUMS
+    numerics = f"cpu/{ISA.name}/{NUMERICS_VERSION}"
+    has_short_sums = ISA.has_short_sums
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class CpuRunner(BlockingRunner):
         """Weights that the runner `beside` has already packed are shared with it, and so is borrowed KV."""
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
-        self._packed: dict[Stack, Panels] = shared | pack_all(stacks, show_progress)
+        self._packed: dict[Stack, Panels] = shared | pack_all(stacks, threads, show_progress)
         owner = beside._lowering if beside and kv.is_borrowed else None
         self._lowering: Lowering = Lowering(ops, self._packed, kv, limits, threads, owner)
         lowering = self._lowering

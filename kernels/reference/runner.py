@@ -13,7 +13,7 @@ from torch.nn.functional import gelu, silu
 from warmslot.kernels import kv_codec, ops
 from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, LAYOUTS, WeightType
 from warmslot.kernels.reference.attention import Cache
 from warmslot.kernels.reference.sampling import sample
 from warmslot.kernels.reference.state import State, delta_rule
@@ -21,7 +21,7 @@ from warmslot.kernels.reference.weights import dequantise
 from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import Weight
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
 
 _ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -30,16 +30,16 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-def round_to_int8_blocks(x: torch.Tensor) -> torch.Tensor:
+def round_to_int8_blocks(x: torch.Tensor, columns: int = BLOCK) -> torch.Tensor:
     """Rounds an input as a quantised matmul does."""
-    blocks = x.unflatten(-1, (-1, BLOCK))
+    blocks = x.unflatten(-1, (-1, columns))
     largest = blocks.abs().amax(-1, keepdim=True)
     inverse = torch.tensor(127.0) / largest.clamp(min=1e-30)
     return ((blocks * inverse).round() * largest / 127).flatten(-2)
 
 
 def round_to_int8_groups(x: torch.Tensor) -> torch.Tensor:
-    """Rounds an input as a Q8_0 matmul with 16-bit sums does, adding in the order of `cpu/matmul/quantise.py`."""
+    """Rounds an input for 16-bit sums with levels of 8 bits, adding in the order of `cpu/matmul/round_blocks.py`."""
 
     def over_groups(values: torch.Tensor) -> torch.Tensor:
         return values.sum(-4, keepdim=True).sum(-3, keepdim=True).sum(-1, keepdim=True)
@@ -49,6 +49,13 @@ def round_to_int8_groups(x: torch.Tensor) -> torch.Tensor:
     units = torch.tensor(30.875) / doubled.amax(-2, keepdim=True).clamp(min=1e-30)
     inverse = units * (2 * 124.875) / (doubled * units + (0.5 + 2**-10)).round()
     return ((blocks * inverse).round() / inverse).flatten(-5)
+
+
+def input_rounding(kind: WeightType, has_short_sums: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Returns the rounding of the input that a CPU uses for one of INTEGER_TYPES."""
+    if has_short_sums and np.ptp(LAYOUTS[kind].levels) > 128:
+        return round_to_int8_groups
+    return partial(round_to_int8_blocks, columns=LAYOUTS[kind].columns)
 
 
 def rms_norm(x: torch.Tensor, weight: ops.Vector | None, eps: float) -> torch.Tensor:
@@ -65,9 +72,7 @@ class ReferenceRunner(BlockingRunner):
     def __init__(self, op_list: Sequence[ops.Op], kv: KvShape, *, has_short_sums: bool = False) -> None:
         isa, sums = torch.backends.cpu.get_cpu_capability().lower(), "short" if has_short_sums else "long"
         self.numerics = f"reference/{isa}/{sums}/{NUMERICS_VERSION}"
-        self._roundings = dict.fromkeys(INTEGER_TYPES, round_to_int8_blocks)
-        if has_short_sums:
-            self._roundings["q8_0"] = self._roundings["q8_z"] = round_to_int8_groups
+        self._roundings = {kind: input_rounding(kind, has_short_sums) for kind in INTEGER_TYPES}
         self._ops, self._kv = op_list, kv
         self._states: dict[int, State] = defaultdict(lambda: State(kv))
         self._cache = Cache(kv, self._states)

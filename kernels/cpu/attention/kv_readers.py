@@ -14,8 +14,9 @@ from numba import types
 from numba.extending import overload
 
 from warmslot.kernels.cpu.attention.kv_layout import Side
+from warmslot.kernels.cpu.attention.tiles import float_tile
+from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import LANES
-from warmslot.kernels.cpu.isa.features import TUNING
 from warmslot.kernels.cpu.isa.simd import (
     at,
     fma,
@@ -30,7 +31,6 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.kv_quant.kv_codes import code_product, term_scales
-from warmslot.kernels.cpu.matmul.tiles import float_tile
 from warmslot.kernels.cpu.runtime.kernel import Floats, Kernel, Words
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, GROUP_TOKENS, is_grouped, is_quantised
 from warmslot.kernels.paging import PAGE_TOKENS
@@ -70,8 +70,8 @@ def _float_product(kind: str, vectors: int, rows: int, operands: Any, output: An
 
 @overload(_float_product, prefer_literal=True, jit_options={"forceinline": True})
 def _choose_product(kind, vectors, rows, operands, output):  # type: ignore[no-untyped-def]
-    tile, step = float_tile(kind.literal_value, TILE_ROWS, vectors.literal_value), 2 * LANES * vectors.literal_value
-    return lambda kind, vectors, rows, operands, output: tile(rows, (*operands, *output, step))
+    tile = float_tile(kind.literal_value, TILE_ROWS, vectors.literal_value)
+    return lambda kind, vectors, rows, operands, output: tile(rows, (*operands, *output))
 
 
 @cache

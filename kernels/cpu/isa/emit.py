@@ -4,7 +4,7 @@ A vector has 16 lanes on every CPU, and LLVM splits it over narrower registers. 
 on all of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -40,8 +40,8 @@ class Emitter:
     def __init__(self, builder: Value) -> None:
         self.b = builder
 
-    def at(self, pointer: Value, offset: Value) -> Value:
-        offset = I64(offset) if isinstance(offset, int) else offset
+    def at(self, pointer: Value, index: Value, stride: int = 1) -> Value:
+        offset = I64(index * stride) if isinstance(index, int) else self.b.mul(index, I64(stride))
         return self.b.gep(self.b.bitcast(pointer, I8.as_pointer()), [offset])
 
     def load(self, kind: Value, pointer: Value, offset: Value = 0) -> Value:
@@ -49,6 +49,32 @@ class Emitter:
 
     def store(self, value: Value, pointer: Value, offset: Value = 0) -> None:
         self.b.store(value, self.b.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
+
+    def gather(self, words: Value, indices: Value) -> Value:
+        """Loads a 32-bit word for each lane."""
+        b, pointers = self.b, vector(I32.as_pointer())
+        starts, offsets = self.splat(b.ptrtoint(words, I64)), b.zext(indices, vector(I64))
+        places = b.inttoptr(b.add(starts, b.mul(offsets, constant(offsets.type, 4))), pointers)
+        every_lane = constant(vector(ir.IntType(1)), 1)
+        return self.call("llvm.masked.gather.v16i32.v16p0", INTS, places, I32(4), every_lane, INTS(None))
+
+    def variable(self, value: Value) -> Value:
+        """Returns a pointer to the value. LLVM keeps it in a register, also from one round of a loop to the next."""
+        return cgutils.alloca_once_value(self.b, value)
+
+    def stack_vectors(self, count: int) -> Value:
+        with self.b.goto_entry_block():
+            room = self.b.alloca(FLOATS, count)
+        room.align = LINE_BYTES
+        return room
+
+    def loop(self, count: Value) -> Iterator[Value]:
+        """Yields an index once. What is emitted meanwhile runs `count` times."""
+        with cgutils.for_range(self.b, I64(count) if isinstance(count, int) else count) as loop:
+            yield loop.index
+
+    def equals(self, value: Value, number: int) -> Value:
+        return self.b.icmp_signed("==", value, value.type(number))
 
     def call(self, name: str, result: Value, *operands: Value) -> Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
@@ -80,7 +106,7 @@ class Emitter:
 
     def pinned(self, value: Value) -> Value:
         """Returns the pointer or x86 vector in a register at this very point, and hides its origin from LLVM."""
-        register = "=x,0" if isinstance(value.type, ir.VectorType) else "=r,0"
+        register = "=v,0" if isinstance(value.type, ir.VectorType) else "=r,0"
         return self.b.asm(ir.FunctionType(value.type, [value.type]), "", register, [value], side_effect=True)
 
     def shuffle(self, a: Value, b: Value, order: Any) -> Value:
@@ -90,6 +116,14 @@ class Emitter:
     def halves(self, value: Value) -> list[Value]:
         half = value.type.count // 2
         return [self.shuffle(value, value, part) for part in (range(half), range(half, 2 * half))]
+
+    def by_registers(self, lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
+        """Applies an operation on registers of so many lanes to each part of the operands."""
+        if operands[0].type.count == lanes:
+            return operation(*operands)
+        halves = zip(*map(self.halves, operands), strict=True)
+        low, high = (self.by_registers(lanes, operation, *half) for half in halves)
+        return self.shuffle(low, high, range(2 * low.type.count))
 
     def splat(self, scalar: Value, count: int = LANES) -> Value:
         empty = vector(scalar.type, count)(None)

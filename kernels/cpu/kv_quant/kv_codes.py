@@ -16,6 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import overload
 
+from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import (
     F32,
     FLOATS,
@@ -29,7 +30,6 @@ from warmslot.kernels.cpu.isa.emit import (
     constant,
     vector,
 )
-from warmslot.kernels.cpu.isa.features import ISA, TUNING
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, lanes_type, load, number, operation, row_tile, store
 from warmslot.kernels.cpu.runtime.kernel import Floats, Words
 
@@ -171,7 +171,7 @@ def _code_tile(bits: int, square: int, has_factors: bool) -> Any:
                 e.prefetch(e.at(ahead, offset), line, is_near=True)
             words, a_terms = e.at(codes, offset), [b.gep(row, [b.mul(loop.index, I64(period))]) for row in a_rows]
             for term in range(period):
-                if ISA == "avx2":  # no register is left to keep a word in
+                if REGISTER_LANES < LANES:  # no register is left to keep a word in
                     words = e.pinned(words)
                 left = [e.splat(e.load(F32, row, 4 * term), REGISTER_LANES) for row in a_terms]
                 for lane in lanes:

@@ -5,26 +5,25 @@ from typing import Any
 
 from numba.extending import overload
 
-from warmslot.kernels.cpu.isa import short_sums
-from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS, IS_ZEN, ISA, TUNING
-from warmslot.kernels.cpu.isa.simd import at, optional_at, row_at
-from warmslot.kernels.cpu.matmul import fp8, tiles
-from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, PANEL_VECTORS
-from warmslot.kernels.cpu.matmul.passes import PASS_ROWS, panel_product
-from warmslot.kernels.cpu.matmul.quantise import rounding_for
-from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Kernel, Longs, Rows, Work
-from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, WeightType
-from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED
+from warmslot.kernels.cpu.isa.choice import TUNING
+from warmslot.kernels.cpu.isa.emit import LANES, Emitter, Value
+from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, is_given, load, operation, optional_at, row_at, store
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
+from warmslot.kernels.cpu.matmul.panels import Panels
+from warmslot.kernels.cpu.matmul.rounding import rounding_for
+from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS, merges_of
+from warmslot.kernels.cpu.matmul.steps import STACK_FLOATS, step_product
+from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Longs, Rows, Work
+from warmslot.kernels.layouts import BLOCK, WeightType
+
+PASS_ROWS = 192
+"""The most rows that pass by a step of weights once it is unpacked. Their sums are on the thread's stack."""
 
 STREAMS = TUNING.streams
-STREAM_AHEAD_BYTES = 4096
-"""Prefetching reads a plain stream 50% faster on a Skylake Xeon. On an EPYC with VNNI, F16 gains 10% and Q8_0 none."""
+STREAMED_ROWS = 8
+"""Up to this many rows wait for memory more than for arithmetic, so they read several panels at once."""
 
-CODES_AHEAD_BYTES = 8192
-"""Unpacking fills the CPU's window of instructions, which then holds too few loads to keep memory busy on its own."""
-
-STREAMS_FEW_ROWS = ISA == "avx512-vnni" and not IS_ZEN
-"""Whether few rows take passes and not tiles. One row of Q8_0 then runs 1.5x on Sapphire Rapids, 0.7x on Zen 4."""
+AHEAD_BYTES = 4096
 
 TASK_BYTES = 1 << 19
 """The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
@@ -34,65 +33,54 @@ def task_count(weight_bytes: int, threads: int) -> int:
     return threads * max(1, weight_bytes // TASK_BYTES // threads)
 
 
+def weight_arguments(panels: Panels) -> dict[str, Argument]:
+    """Returns the arguments of a matmul that depend on its weights."""
+    return {
+        "weights": panels.data,
+        "factors": panels.factors,
+        "codebook": panels.codebook,
+        "merges": merges_of(panels.columns),
+        "columns": panels.columns,
+    }
+
+
+def _multiply_step(kind: str, operands: Any) -> None:
+    """Calls the operation of `steps.py` for a weight type that is known at compile time."""
+
+
+@overload(_multiply_step, prefer_literal=True, jit_options={"forceinline": True})
+def _choose_step(kind, operands):  # type: ignore[no-untyped-def]
+    product = step_product(kind.literal_value)
+    return lambda kind, operands: product(operands)
+
+
+@operation(MEMORY, MEMORY)
+def _room_for_sums(e: Emitter, like: Value) -> Value:
+    return e.b.bitcast(e.stack_vectors(PASS_ROWS * STACK_FLOATS // LANES), like.type)
+
+
+@helper
+def _deliver(sums: Floats, rows: int, factors: Floats, out: Floats, out_stride: int, residual: int) -> None:
+    for row in range(rows):
+        for i in range(0, PANEL_ROWS, LANES):
+            total = load(sums, row * STACK_FLOATS + i)
+            if is_given(factors):
+                total = total * load(factors, i)
+            store(out, row * out_stride + i, total + load(out, row * out_stride + i) if residual else total)
+
+
 @cache
 def matmul_kernel(kind: WeightType) -> Kernel:
-    """Work units are panels. `x` is the output of `quantise` for the integer types, and float32 otherwise."""
-    return _matmul_in_passes(kind) if _has_short_sums(kind) or kind == "fp8" else _matmul_in_tiles(kind)
-
-
-def _has_short_sums(kind: WeightType) -> bool:
-    return kind in INTEGER_TYPES and HAS_SHORT_SUMS
-
-
-def _most_streamed_rows(kind: WeightType) -> int:
-    """More rows are faster in tiles, and the narrower the codes, the sooner arithmetic outweighs the reading."""
-    return BLOCK_BYTES[kind] // 4 if kind in QUANTISED else 1
-
-
-def _tile(kind: str, rows: int, operands: Any) -> None:
-    """Calls the tile for a weight type that is known at compile time."""
-
-
-@overload(_tile, prefer_literal=True, jit_options={"forceinline": True})
-def _choose_tile(kind, rows, operands):  # type: ignore[no-untyped-def]
-    name = kind.literal_value
-    if name in QUANTISED:
-        tile = tiles.quantised_tile(name, TUNING.quantised_rows)
-    else:
-        tile = tiles.float_tile(name, TUNING.float_rows, PANEL_VECTORS)
-    return lambda kind, rows, operands: tile(rows, operands)
-
-
-def _stream(kind: str, *arguments: Any) -> None:
-    """Multiplies by the panels of a `Work` in passes, each of which reads at up to `streams` places."""
-
-
-@overload(_stream, prefer_literal=True, jit_options={"forceinline": True})
-def _choose_stream(kind, *arguments):  # type: ignore[no-untyped-def]
-    name = kind.literal_value
-    add_block = fp8.add_block if name == "fp8" else short_sums.add_block if _has_short_sums(name) else tiles.add_block
-    product = panel_product(name, add_block)
-    block_bytes = PANEL_ROWS * BLOCK_BYTES[name]
-
-    def stream(kind, *arguments):  # type: ignore[no-untyped-def]
-        (first, last, _), streams, rows, x, x_stride, weights, factors, blocks, out, out_stride, adds = arguments
-        gap = (last - first + streams - 1) // streams
-        for panel in range(first, first + gap):
-            packed, target = at(weights, panel * blocks * block_bytes), at(out, panel * PANEL_ROWS)
-            own_factors, panels = optional_at(factors, panel * PANEL_ROWS), (last - panel + gap - 1) // gap
-            product((rows, x, x_stride, packed, own_factors, panels, gap, blocks, target, out_stride, adds))
-
-    return stream
-
-
-def _matmul_in_passes(kind: WeightType) -> Kernel:
-    """`x_stride` leads from one block of a rounded input to the next, or from one row of floats to the next."""
-    is_rounded, input_bytes = kind in INTEGER_TYPES, rounding_for(kind).block_bytes
+    """Work units are panels. `x_stride` is the bytes from one step of a rounded input, or row of floats, to the next."""
+    block_columns, block_bytes, rounding = packing_of(kind).columns, packing_of(kind).block_bytes, rounding_for(kind)
+    rounded_bytes, step_blocks = rounding.step_bytes if rounding else 0, STEP_COLUMNS // block_columns
 
     def matmul(
         work: Work,
         weights: Bytes,
         factors: Floats,
+        codebook: Ints,
+        merges: Longs,
         columns: int,
         x: Bytes,
         x_stride: int,
@@ -100,58 +88,32 @@ def _matmul_in_passes(kind: WeightType) -> Kernel:
         out: Rows,
         residual: int,
     ) -> None:
-        rows, blocks = row_count[0], columns // BLOCK
-        passes = (rows + PASS_ROWS - 1) // PASS_ROWS
+        sums, blocks, panels = _room_for_sums(factors), columns // block_columns, work.last - work.first
+        row_step, step_stride = (rounded_bytes, x_stride) if rounded_bytes else (x_stride, 4 * STEP_COLUMNS)
+        passes, panel_bytes = (row_count[0] + PASS_ROWS - 1) // PASS_ROWS, blocks * block_bytes
         for index in range(passes):
-            row, end = rows * index // passes, rows * (index + 1) // passes
-            streams = max(1, min(STREAMS, PASS_ROWS // 2 // (end - row)))
-            inputs, target = at(x, row * (input_bytes if is_rounded else x_stride)), row_at(out, row)
-            _stream(
-                kind, work, streams, end - row, inputs, x_stride, weights, factors, blocks, target, out[1], residual
-            )
-
-    return Kernel(matmul)
-
-
-def _matmul_in_tiles(kind: WeightType) -> Kernel:
-    tile_rows = TUNING.quantised_rows if kind in QUANTISED else TUNING.float_rows
-    streamed_rows = _most_streamed_rows(kind)
-    term_columns = BLOCK if kind in QUANTISED else 1
-    term_bytes = PANEL_ROWS * BLOCK_BYTES[kind] * term_columns // BLOCK
-    stream_step = 0 if kind == "q8_0" else term_bytes
-    stream_distance = CODES_AHEAD_BYTES if kind in QUANTISED else STREAM_AHEAD_BYTES
-
-    def matmul(
-        work: Work,
-        weights: Bytes,
-        factors: Floats,
-        columns: int,
-        x: Bytes,
-        x_stride: int,
-        row_count: Longs,
-        out: Rows,
-        residual: int,
-    ) -> None:
-        rows, terms = row_count[0], columns // term_columns
-        if STREAMS_FEW_ROWS and rows <= streamed_rows:
-            _stream(
-                kind, work, STREAMS, rows, x, x_stride, weights, factors, columns // BLOCK, out[0], out[1], residual
-            )
-            return
-        panel_bytes, tile_count = terms * term_bytes, (rows + tile_rows - 1) // tile_rows
-        # Several tiles take turns to prefetch the next panel, so that none of them stalls. A lone one reads a stream.
-        step, distance = (term_bytes + tile_count - 1) // tile_count, panel_bytes
-        if tile_count == 1:
-            step, distance = stream_step, stream_distance
-        height = (rows + tile_count - 1) // tile_count
-        for panel in range(work.first, work.last):
-            packed, own_factors = at(weights, panel * panel_bytes), optional_at(factors, panel * PANEL_ROWS)
-            for index in range(tile_count):
-                row = index * height
-                target = at(row_at(out, row), panel * PANEL_ROWS)
-                ahead = at(packed, distance + index * step * terms)
-                count, inputs = min(height, rows - row), at(x, row * x_stride)
-                operands = inputs, x_stride, packed, term_bytes, terms, target, out[1], residual, ahead, step
-                _tile(kind, count, (*operands, own_factors))
+            row = row_count[0] * index // passes
+            rows = row_count[0] * (index + 1) // passes - row
+            share = (block_bytes * BLOCK // block_columns // STREAMS + rows - 1) // rows
+            # Panels that lie `gap` apart take turns step by step. Those that are left over go alone.
+            gap = panels // STREAMS if rows <= STREAMED_ROWS else 0
+            for turn in range(panels - (STREAMS - 1) * gap):
+                streams = STREAMS if turn < gap else 1
+                first, depth = work.first + turn + (STREAMS - streams) * gap, 0
+                for step in range((blocks + step_blocks - 1) // step_blocks):
+                    count, depth = min(step_blocks, blocks - step * step_blocks), depth - merges[step]
+                    start = at(weights, first * panel_bytes + step * step_blocks * block_bytes)
+                    piece, inputs = count * block_bytes // STREAMS, at(x, row * row_step + step * step_stride)
+                    for stream in range(streams):
+                        own = at(start, stream * gap * panel_bytes), count, codebook
+                        top = at(sums, stream * rows * STACK_FLOATS + depth * PANEL_ROWS), merges[step]
+                        ahead = at(start, max(AHEAD_BYTES, step_blocks * block_bytes) + stream * piece)
+                        apart = gap * panel_bytes if streams > 1 else piece
+                        _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, share))
+                    depth += 1
+                for stream in range(streams):
+                    column, own_sums = (first + stream * gap) * PANEL_ROWS, at(sums, stream * rows * STACK_FLOATS)
+                    target = at(row_at(out, row), column)
+                    _deliver(own_sums, rows, optional_at(factors, column), target, out[1], residual)
 
     return Kernel(matmul)

@@ -5,28 +5,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.simd import at, is_given, row_at
 from warmslot.kernels.cpu.matmul.panels import Panels
-from warmslot.kernels.cpu.matmul.quantise import Rounding, quantise, rounding_for
+from warmslot.kernels.cpu.matmul.round_blocks import round_blocks
+from warmslot.kernels.cpu.matmul.round_superblocks import round_superblocks
+from warmslot.kernels.cpu.matmul.rounding import rounding_for
+from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS
 from warmslot.kernels.cpu.rows import select_rows
 from warmslot.kernels.cpu.runtime.kernel import BoundKernel, Ints, Kernel, Rows, Work
 from warmslot.kernels.cpu.runtime.plan import Plan, row_floats
-from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
+from warmslot.kernels.layouts import BLOCK
 
 
 class MatmulInput(NamedTuple):
-    data: NDArray[np.float32]  # a matmul strides over its first axis: blocks where sums are short, and rows otherwise
+    data: NDArray[np.float32]  # a matmul strides over its first axis: steps if it is rounded, and rows otherwise
     row_step: int  # in bytes
     kernels: list[BoundKernel]  # the kernels that fill `data`, whose work units are its rows
 
 
-def _rounding(weights: Panels) -> Rounding | None:
-    return rounding_for(weights.type) if weights.type in INTEGER_TYPES else None
-
-
 def can_share_input(a: Panels, b: Panels) -> bool:
-    return _rounding(a) == _rounding(b) and a.order is None and b.order is None
+    return rounding_for(a.type) == rounding_for(b.type) and a.order is None and b.order is None
 
 
 @Kernel
@@ -60,26 +58,21 @@ def matmul_input(
 def _rounded_input(
     plan: Plan, purpose: str, x: NDArray[np.float32], weights: Panels, sources: NDArray[np.int32] | None
 ) -> MatmulInput:
-    count, blocks, rounding = len(x if sources is None else sources), weights.columns // BLOCK, _rounding(weights)
+    count, rounding = len(x if sources is None else sources), rounding_for(weights.type)
     if rounding is None:
         if sources is None:
             return MatmulInput(x, x.strides[0], [])
         out = plan.scratch(purpose, count, x.shape[1])
         return MatmulInput(out, out.strides[0], [select_rows.bind(x=x, sources=sources, width=x.shape[1], out=out)])
-    size = rounding.block_bytes
-    if HAS_SHORT_SUMS:  # an odd count keeps a row's blocks out of each other's sets in the cache
-        out = plan.scratch(purpose, blocks, (count | 1) * size // 4)
-        row_step, block_step = size, out.strides[0]
-    else:
-        out = plan.scratch(purpose, count, blocks * size // 4)
-        row_step, block_step = out.strides[0], size
-    kernel = quantise.bind(
+    steps = -(-weights.columns // STEP_COLUMNS)
+    out = plan.scratch(purpose, steps, count * rounding.step_bytes // 4)
+    kernel = (round_blocks if rounding.columns == BLOCK else round_superblocks).bind(
         x=x,
         sources=sources,
-        blocks=blocks,
+        columns=weights.columns,
         rounding=np.array(rounding, np.int32),
         out=out,
-        row_step=row_step,
-        block_step=block_step,
+        row_step=rounding.step_bytes,
+        step_stride=out.strides[0],
     )
-    return MatmulInput(out, row_step, [kernel])
+    return MatmulInput(out, rounding.step_bytes, [kernel])

@@ -1,30 +1,23 @@
-"""The CPU's weight layout.
+"""Loads weights into panels, on all threads. `packing.py` says what a panel is."""
 
-A panel holds 32 rows, interleaved so that one load serves 16 of them and no sum ever crosses lanes. It takes
-as many bytes as the rows did in the file.
-
-    f32, f16, bf16    for each column: 32 values
-    the others        for each block of 32 columns: for each scale or offset, those of 32 rows;
-                      then for each 4 bytes of codes, or each byte of fp8, those of 32 rows
-
-Q8_0 values have 128 added, since the dot-product instruction takes one side unsigned.
-"""
-
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from warmslot.kernels.cpu.isa.emit import LANES
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
+from warmslot.kernels.cpu.matmul.repack import repack
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, Layout, WeightType
-from warmslot.kernels.weights import BLOCK_BYTES, QUANTISED, Weight
+from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.weights import Weight
 
-PANEL_ROWS = 32
-PANEL_VECTORS = PANEL_ROWS // LANES
-PANEL_LAYOUTS: dict[WeightType, Layout] = {"q8_0": Layout((8,), zero=128), **LAYOUTS}
+PIECE_BYTES = 2 << 20
+"""A thread reads about this much of a weight at a time."""
 
 Stack = tuple[Weight, ...]
 """Weights of one type, which are multiplied as one. A weight with an order of columns is alone in its stack."""
@@ -37,64 +30,73 @@ class Panels:
     data: NDArray[np.uint8]  # (panels, bytes of one)
     factors: NDArray[np.float32] | None  # one for each row of the panels
     order: NDArray[np.int32] | None  # see `Weight.read_order`
+    codebook: NDArray[np.uint8] | None  # an entry is four bytes, with its first quad in their low halves
 
 
-def zero_point(kind: WeightType) -> int:
-    """Returns the number that is added to the levels to make them unsigned."""
-    layout = PANEL_LAYOUTS[kind]
-    return -min(layout.table) if layout.table else layout.zero
+class _Piece(NamedTuple):
+    """Rows that are read and packed together. They start a panel."""
+
+    target: Panels
+    first_row: int
+    parts: list[tuple[Weight, int, int]]  # with the start and the stop of their rows
 
 
-def pack_all(stacks: Iterable[Stack], show_progress: bool) -> dict[Stack, Panels]:
+def pack_all(stacks: Iterable[Stack], threads: int, show_progress: bool) -> dict[Stack, Panels]:
     """Packs the weights into one allocation, so that all of it can lie in huge pages.
 
-    The largest are read first, while most of it is untouched: so the matrix in hand adds little to the peak of memory.
+    The largest are read first, while most of it is untouched: so the rows in hand add little to the peak of memory.
     """
-    sizes = {stack: _packed_bytes(stack) for stack in stacks}
-    room, packed = reserve_bytes(sum(sizes.values())), {}
-    places = dict(zip(sizes, np.split(room, np.cumsum([*sizes.values()], dtype=int)), strict=False))
-    with tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress) as bar:
-        for stack in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            packed[stack] = _pack(stack, places[stack])
-            bar.update(sizes[stack])
+    sizes = {stack: _panel_count(stack) * _panel_bytes(stack) for stack in stacks}
+    room = reserve_bytes(sum(sizes.values()))
+    places = np.split(room, np.cumsum([*sizes.values()], dtype=int))
+    packed = {stack: _empty_panels(stack, place) for stack, place in zip(sizes, places, strict=False)}
+    largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    pieces = [piece for stack in largest_first for piece in _pieces(stack, packed[stack])]
+    bar = tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress)
+    with bar, ThreadPoolExecutor(threads, "warmslot-repack") as pool:
+        for size in pool.map(_pack, pieces):
+            bar.update(size)
     return packed
 
 
-def _packed_bytes(weights: Stack) -> int:
-    return -(-sum(weight.rows for weight in weights) // PANEL_ROWS) * PANEL_ROWS * weights[0].blocks_bytes
+def _panel_count(stack: Stack) -> int:
+    return -(-sum(weight.rows for weight in stack) // PANEL_ROWS)
 
 
-def _pack(weights: Stack, room: NDArray[np.uint8]) -> Panels:
-    """`room` is zeroed, so the rows that fill the last panel up are zeros."""
-    kind, columns, row_bytes = weights[0].type, weights[0].columns, weights[0].blocks_bytes
-    rows, filled = room.reshape(-1, row_bytes), 0
-    factors = np.ones(len(rows), np.float32)
-    for weight in weights:
-        rows[filled : filled + weight.rows], factors[filled : filled + weight.rows] = weight.read_apart()
-        filled += weight.rows
-    data = room.reshape(-1, PANEL_ROWS * row_bytes)
-    at_once = max(1, (1 << 18) // data.shape[1])  # a piece that stays in the cache
-    for first in range(0, len(data), at_once):
-        _interleave(kind, data[first : first + at_once])
-    order = weights[0].read_order() if weights[0].read_order else None
-    return Panels(kind, columns, data, factors if any(weight.has_factors for weight in weights) else None, order)
+def _panel_bytes(stack: Stack) -> int:
+    packing = packing_of(stack[0].type)
+    return stack[0].columns // packing.columns * packing.block_bytes
 
 
-def _interleave(kind: WeightType, panels: NDArray[np.uint8]) -> None:
-    count = len(panels)
-    if kind not in QUANTISED:
-        values = panels.view(f"u{BLOCK_BYTES[kind] // BLOCK}")
-        values[:] = values.reshape(count, PANEL_ROWS, -1).transpose(0, 2, 1).reshape(count, -1)
+def _empty_panels(stack: Stack, room: NDArray[np.uint8]) -> Panels:
+    first, count, codebook = stack[0], _panel_count(stack), stack[0].codebook
+    factors = np.ones(count * PANEL_ROWS, np.float32) if any(weight.has_factors for weight in stack) else None
+    if codebook is not None and codebook.shape[1] == 8:
+        codebook = codebook[:, :4] | codebook[:, 4:] << 4
+    order = first.read_order() if first.read_order else None
+    return Panels(first.type, first.columns, room.reshape(count, -1), factors, order, codebook)
+
+
+def _pieces(stack: Stack, target: Panels) -> Iterator[_Piece]:
+    if any(weight.rows % PANEL_ROWS for weight in stack[:-1]):  # two weights share a panel
+        yield _Piece(target, 0, [(weight, 0, weight.rows) for weight in stack])
         return
-    blocks = panels.reshape(count, PANEL_ROWS, -1, BLOCK_BYTES[kind]).copy()
-    target = panels.reshape(count, blocks.shape[2], -1)
-    layout, start = PANEL_LAYOUTS[kind], 0
-    ends = layout.groups * layout.scale_bytes, layout.head_bytes, layout.block_bytes
-    for end, size in zip(ends, (layout.scale_bytes, layout.offset_bytes, 1 if layout.is_float else 4), strict=True):
-        if end > start:
-            fields = target[..., start * PANEL_ROWS : end * PANEL_ROWS].view(f"u{size}")
-            fields = fields.reshape(count, blocks.shape[2], -1, PANEL_ROWS)
-            fields[:] = blocks[..., start:end].view(f"u{size}").transpose(0, 2, 3, 1)
-        start = end
-    if kind == "q8_0":
-        fields ^= np.uint32(0x80808080)
+    first_row = 0
+    for weight in stack:
+        least = math.lcm(weight.grain, PANEL_ROWS)
+        rows = least * max(1, PIECE_BYTES // (least * weight.row_bytes))
+        for start in range(0, weight.rows, rows):
+            yield _Piece(target, first_row + start, [(weight, start, min(weight.rows, start + rows))])
+        first_row += weight.rows
+
+
+def _pack(piece: _Piece) -> int:
+    """Returns the number of bytes that it has filled."""
+    target, first_row, parts = piece
+    blocks, factors = zip(*(weight.read_apart(start, stop) for weight, start, stop in parts), strict=True)
+    rows = blocks[0] if len(parts) == 1 else np.concatenate(blocks)
+    panels = target.data[first_row // PANEL_ROWS : -(-(first_row + len(rows)) // PANEL_ROWS)]
+    repack(target.type, rows, panels)
+    if target.factors is not None:
+        target.factors[first_row : first_row + len(rows)] = np.concatenate(factors)
+    return panels.nbytes

@@ -1,89 +1,232 @@
-"""Unpacks a panel's codes to unsigned bytes, for any layout. The products take the zero point out again."""
+"""Reads a block of 16 rows of a panel, of any type, as the vectors that the products take.
 
-from collections.abc import Sequence
+Few rows of input read a `PackedBlock` as they multiply. More rows have it unpacked into the cache once, and read an
+`UnpackedBlock`. Both give the same vectors.
+"""
 
+from collections.abc import Iterator
+from functools import cache, cached_property, reduce
+from typing import Literal
+
+import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
+from warmslot.kernels.bit_fields import Addresses
+from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.isa.emit import (
     FLOATS,
     I8,
-    I32,
-    I64,
     INTS,
-    LANES,
-    LINE_BYTES,
+    ROUNDER,
+    SHORTS,
+    VECTOR_BYTES,
     Emitter,
     Value,
     constant,
     vector,
 )
-from warmslot.kernels.cpu.isa.features import ISA
-from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, PANEL_ROWS, zero_point
-from warmslot.kernels.layouts import BLOCK, Layout, WeightType
+from warmslot.kernels.cpu.matmul.packing import QUADS, moves, packing_of
+from warmslot.kernels.cpu.matmul.rounding import rounding_for
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, SUPERBLOCK, WeightType
 
-QUADS = BLOCK // 4
-BYTES = vector(I8, 4 * LANES)
-TABLE_BYTES = 16
+Part = Literal["floats", "quads", "scales", "addends", "offsets", "sub_scales", "sub_offset_pairs"]
+"""The methods of `PackedBlock` that the products read."""
 
-
-def unsigned_table(kind: WeightType) -> tuple[int, ...]:
-    """Returns the unsigned level of each code, or nothing if the codes serve as they are."""
-    return tuple(level + zero_point(kind) for level in PANEL_LAYOUTS[kind].table)
+_EACH_BYTE = 0x01010101
+_BYTE_STARTS = 8 * np.arange(4)
 
 
-def group_quads(layout: Layout, group: int) -> range:
-    return range(QUADS * group // layout.groups, QUADS * (group + 1) // layout.groups)
+@cache
+def unpacked_parts(kind: WeightType) -> dict[Part, int]:
+    """Returns the number of vectors in each part of a block that is worth unpacking."""
+    rounding = rounding_for(kind)
+    if not rounding:
+        return {"floats": BLOCK} if kind in LAYOUTS else {}
+    layout = LAYOUTS[kind]
+    parts: dict[Part, int] = {"quads": layout.columns // 4 if layout.code_bits < 8 else 0}
+    if rounding.columns == SUPERBLOCK:
+        parts |= {"sub_scales": layout.groups, "sub_offset_pairs": layout.groups // 2 * layout.has_offsets, "scales": 1}
+    else:
+        parts |= {"scales": layout.groups, "addends": layout.groups}
+    return {part: count for part, count in (parts | {"offsets": int(layout.has_offsets)}).items() if count}
 
 
-def load_scales(e: Emitter, block: Value, group: int, v: int) -> Value:
-    """Loads a group's f16 scales for 16 rows of a panel."""
-    return e.load_floats("f16", block, 2 * (group * PANEL_ROWS + v * LANES))
+class PackedBlock:
+    """Reads the rows from `first_row` on. It loads each unit once, so its callers must follow each other in the code."""
+
+    def __init__(self, e: Emitter, kind: WeightType, block: Value, codebook: Value, first_row: Value) -> None:
+        self._e, self._kind, self._block, self._codebook, self._first_row = e, kind, block, codebook, first_row
+        self._packing, self._rounding = packing_of(kind), rounding_for(kind)
+        self._unit, self._entry, self._signs = cache(self._load_unit), cache(self._load_entry), cache(self._load_signs)
+
+    def chunks(self) -> Iterator[int]:
+        return iter(range(self._packing.columns // BLOCK))
+
+    def read(self, part: Part, index: int, chunk: int = 0) -> Value:
+        """`index` counts from the chunk's first vector of that part."""
+        return getattr(self, part)(index + (chunk and chunk * _per_chunk(self._kind, part)))
+
+    def floats(self, column: int) -> Value:
+        stored = self._value("codes", column)
+        if self._kind in LAYOUTS:
+            return self._e.b.fmul(self._from_fp8(stored), self._scale)
+        return self._as_floats(self._kind, stored)
+
+    def quads(self, quad: int) -> Value:
+        """Returns the levels of four columns plus their bias, as the bytes of each lane."""
+        e, layout, bias = self._e, LAYOUTS[self._kind], self._bias
+        if layout.codes:
+            places = self._packing.places["codes"][4 * quad : 4 * quad + 4]
+            codes = self._bits(places, _BYTE_STARTS[:, None] + np.arange(layout.code_bits))
+        else:
+            codes = self._look_up_codes(quad)
+        if layout.table:
+            return ISA.look_up(e, [(level + bias) % 256 for level in layout.table], codes)
+        if layout.code_bits == 8:  # `repack.py` has moved them by their bias
+            return codes
+        as_bytes = e.b.bitcast(codes, vector(I8, VECTOR_BYTES))
+        return e.b.bitcast(e.b.add(as_bytes, constant(as_bytes.type, int(layout.levels[0]) + bias)), INTS)
+
+    def scales(self, group: int) -> Value:
+        """Returns a superblock's scale, or the whole scale of a group if the input is rounded in blocks."""
+        e, layout = self._e, LAYOUTS[self._kind]
+        if layout.sub_scales and self._rounding and self._rounding.columns == BLOCK:
+            return e.b.fmul(self._scale, e.b.sitofp(self.integers("sub_scales", group), FLOATS))
+        return self._load_scale(group) if group else self._scale
+
+    def addends(self, group: int) -> Value:
+        """Returns minus ROUNDER times the scale. That is exact, as no scale has more than 17 bits."""
+        return self._e.b.fmul(self.scales(group), constant(FLOATS, -ROUNDER))
+
+    def offsets(self, index: int) -> Value:
+        """Returns what is added to a block's weights, or what a superblock's sub-offsets multiply."""
+        b, layout = self._e.b, LAYOUTS[self._kind]
+        if layout.zero_points:
+            level = b.sub(constant(INTS, -self._bias), self.integers("zero_points", index))
+            return b.fmul(self._scale, b.sitofp(level, FLOATS))
+        offsets = self._as_floats("f16", self._value("offsets", index))
+        return b.fneg(offsets) if layout.sub_offsets else offsets
+
+    def sub_scales(self, group: int) -> Value:
+        """With 16-bit sums, a lane has the sub-scale twice."""
+        value = self.integers("sub_scales", group)
+        return self._pair(value, value) if ISA.has_short_sums else value
+
+    def sub_offset_pairs(self, pair: int) -> Value:
+        return self._pair(self.integers("sub_offsets", 2 * pair), self.integers("sub_offsets", 2 * pair + 1))
+
+    def integers(self, name: str, index: int) -> Value:
+        b, field, places = self._e.b, self._packing.fields[name], self._packing.places[name][index]
+        numbers = self._bits(places, np.arange(field.width))
+        return b.sub(b.mul(numbers, constant(INTS, field.step)), constant(INTS, field.zero))
+
+    @property
+    def _bias(self) -> int:
+        return self._rounding.bias if self._rounding else 0
+
+    @cached_property
+    def _scale(self) -> Value:
+        return self._load_scale(0)
+
+    def _load_scale(self, index: int) -> Value:
+        layout = LAYOUTS[self._kind]
+        scales = self._as_floats(layout.scale_type, self._value("scales", index))
+        return self._e.b.fmul(scales, constant(FLOATS, layout.unit * (256 if layout.scale_type == "ue4m3" else 1)))
+
+    def _as_floats(self, kind: str, stored: Value) -> Value:
+        e = self._e
+        if kind == "e8m0":  # its least value, 2 ** -127, becomes zero
+            return e.b.bitcast(e.b.shl(e.b.zext(stored, INTS), constant(INTS, 23)), FLOATS)
+        if kind == "ue4m3":
+            return self._from_fp8(stored)
+        return e.b.bitcast(stored, FLOATS) if kind == "f32" else e.widen(kind, stored)
+
+    def _from_fp8(self, codes: Value) -> Value:
+        """Gives `fp8_levels`. The shift leaves a copy of the sign in the exponent's top bit, which the mask clears."""
+        b = self._e.b
+        shorts = b.and_(b.shl(b.sext(codes, SHORTS), constant(SHORTS, 7)), constant(SHORTS, ~0x4000))
+        return self._e.widen("f16", shorts)
+
+    def _pair(self, low: Value, high: Value) -> Value:
+        b = self._e.b
+        return b.or_(b.and_(low, constant(INTS, 0xFFFF)), b.shl(high, constant(INTS, 16)))
+
+    def _value(self, name: str, index: int) -> Value:
+        """Loads a value that has a unit to itself."""
+        return self._unit(int(self._packing.places[name][index, 0]) // 32)
+
+    def _load_unit(self, unit: int) -> Value:
+        e, size = self._e, self._packing.unit_bytes[unit]
+        rows = e.at(self._block, self._first_row, size)
+        return e.load(vector(ir.IntType(8 * size)), rows, self._packing.unit_start(unit))
+
+    def _bits(self, places: Addresses, targets: Addresses) -> Value:
+        """Collects bits of each row in its lane."""
+        b = self._e.b
+        parts = [
+            b.and_(self._shifted(b.zext(self._unit(unit), INTS), shift), constant(INTS, mask))
+            for (unit, _, shift), mask in moves(places, targets).items()
+        ]
+        return reduce(b.or_, parts, INTS(None))
+
+    def _shifted(self, words: Value, left: int) -> Value:
+        return (self._e.b.shl if left > 0 else self._e.b.lshr)(words, constant(INTS, abs(left)))
+
+    def _look_up_codes(self, quad: int) -> Value:
+        """Returns the codes of a codebook type: three bits from an entry, and the sign."""
+        b, fields, quads = self._e.b, self._packing.fields, self._packing.columns // 4
+        entry, half = divmod(quad, quads // fields["entries"].count)
+        sizes = self._entry(entry)
+        if fields["entries"].count < quads:
+            sizes = b.and_(self._shifted(sizes, -4 * half), constant(INTS, 7 * _EACH_BYTE))
+        if fields["signs"].count < quads:
+            signs = b.neg(self.integers("signs", quad * fields["signs"].count // quads))
+        else:
+            signs = self._shifted(self._signs(quad // (2 * QUADS))[quad % 2], 3 - quad // 2 % 8)
+        return b.or_(sizes, b.and_(signs, constant(INTS, 8 * _EACH_BYTE)))
+
+    def _load_entry(self, index: int) -> Value:
+        return self._e.gather(self._codebook, self.integers("entries", index))
+
+    def _load_signs(self, run: int) -> tuple[Value, Value]:
+        """Returns the signs of 64 columns. Bit n of the two words' bytes belongs to the columns from 8 n on."""
+        b = self._e.b
+        places = self._packing.places["signs"].reshape(self._packing.columns // 64, 8, -1)[run]
+        targets = np.arange(8)[:, None] + _BYTE_STARTS
+        first, second = self._bits(places[:, :4], targets), self._bits(places[:, 4:], targets[:, : places.shape[1] - 4])
+        if LAYOUTS[self._kind].has_parity:
+            parity = b.xor(first, second)
+            for distance in 16, 8:
+                parity = b.xor(parity, self._shifted(parity, distance))
+            second = b.or_(second, b.and_(parity, constant(INTS, 0xFF << 24)))
+        return first, second
 
 
-def load_offsets(e: Emitter, layout: Layout, block: Value, group: int, v: int) -> Value:
-    """Loads the offsets that go with `load_scales`. A scale times a zero point is exact in float32."""
-    start = 2 * layout.groups * PANEL_ROWS + layout.offset_bytes * (group * PANEL_ROWS + v * LANES)
-    if not layout.has_zero_points:
-        return e.load_floats("f16", block, start)
-    zero_points = e.b.zext(e.load(vector(I8), block, start), INTS)
-    return e.b.fmul(load_scales(e, block, group, v), e.b.sitofp(e.b.neg(zero_points), FLOATS))
+class UnpackedBlock:
+    """Reads a block from `room`, where its parts follow each other. The parts that are not there come from `packed`."""
+
+    def __init__(self, e: Emitter, kind: WeightType, room: Value, packed: PackedBlock) -> None:
+        self._e, self._kind, self._room, self._packed = e, kind, room, packed
+
+    def fill(self) -> None:
+        for part, count in unpacked_parts(self._kind).items():
+            for index in range(count):
+                self._e.store(self._packed.read(part, index), self._place(part, index))
+
+    def chunks(self) -> Iterator[Value]:
+        count = packing_of(self._kind).columns // BLOCK
+        return self._e.loop(count) if count > 1 else iter([0])
+
+    def read(self, part: Part, index: int, chunk: Value = 0) -> Value:
+        if part not in unpacked_parts(self._kind):
+            return self._packed.read(part, index, chunk)
+        place = self._e.at(self._place(part, index), chunk, _per_chunk(self._kind, part) * VECTOR_BYTES)
+        return self._e.load(INTS if part in ("quads", "sub_scales", "sub_offset_pairs") else FLOATS, place)
+
+    def _place(self, part: Part, index: int) -> Value:
+        parts = unpacked_parts(self._kind)
+        return self._e.at(self._room, sum([*parts.values()][: [*parts].index(part)]) + index, VECTOR_BYTES)
 
 
-def unpack(e: Emitter, layout: Layout, table: Sequence[int], block: Value, quad: int, v: int) -> Value:
-    """Loads four columns of 16 rows. A plane of w bits has them in word `quad % w`, from bit `quad - quad % w` on."""
-    b, codes, start, low_bits = e.b, None, layout.head_bytes * PANEL_ROWS, 0
-    for bits in layout.planes:
-        words = e.load(INTS, block, start + quad % bits * PANEL_ROWS * 4 + v * LINE_BYTES)
-        if bits < 8:
-            shift = quad - quad % bits - low_bits
-            moved = (b.lshr if shift >= 0 else b.shl)(words, constant(INTS, abs(shift)))
-            words = b.and_(moved, constant(INTS, 0x01010101 * (((1 << bits) - 1) << low_bits)))
-        codes = words if codes is None else b.or_(codes, words)
-        start, low_bits = start + 4 * bits * PANEL_ROWS, low_bits + bits
-    codes = b.bitcast(codes, BYTES)
-    return _look_up(e, table, codes) if table else codes
-
-
-def _look_up(e: Emitter, table: Sequence[int], codes: Value) -> Value:
-    def repeated(count: int) -> Value:
-        return ir.Constant(vector(I8, count), [*table] * (count // TABLE_BYTES))
-
-    if ISA == "portable":
-        return _look_up_by_lanes(e, repeated(TABLE_BYTES), codes)
-    if ISA == "avx2":
-        low, high = (e.call("llvm.x86.avx2.pshuf.b", half.type, repeated(2 * LANES), half) for half in e.halves(codes))
-        return e.shuffle(low, high, range(BYTES.count))
-    return e.call("llvm.x86.avx512.pshuf.b.512", BYTES, repeated(BYTES.count), codes)
-
-
-def _look_up_by_lanes(e: Emitter, table: Value, codes: Value) -> Value:
-    """Looks up lane by lane, in a pattern that LLVM turns into a byte shuffle on a CPU that has one."""
-    room = cgutils.alloca_once(e.b, BYTES)
-    e.store(codes, room)
-    with cgutils.for_range_slice(e.b, I64(0), I64(BYTES.count), I64(TABLE_BYTES)) as (offset, _):
-        indices, found = e.load(table.type, room, offset), table.type(None)
-        for lane in map(I32, range(TABLE_BYTES)):
-            found = e.b.insert_element(found, e.b.extract_element(table, e.b.extract_element(indices, lane)), lane)
-        e.store(found, room, offset)
-    return e.load(BYTES, room)
+def _per_chunk(kind: WeightType, part: Part) -> int:
+    return unpacked_parts(kind)[part] * BLOCK // packing_of(kind).columns

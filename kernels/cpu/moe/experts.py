@@ -6,9 +6,10 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
 from warmslot.kernels.cpu.matmul.inputs import MatmulInput, can_share_input, matmul_input
-from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS, Panels, Stack, pack_all
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
+from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
 from warmslot.kernels.cpu.moe import routing
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
@@ -72,11 +73,9 @@ class RoutedPhases(Generic[Routed]):
                 row_units=row_units,
                 groups=self._groups,
                 matmul=matmul_kernel(weights.type),
-                weights=weights.data,
-                factors=weights.factors,
+                **weight_arguments(weights),
                 panels=len(weights.data) // experts,
                 panel_bytes=weights.data.shape[1],
-                columns=weights.columns,
                 x=x.data,
                 x_stride=x.data.strides[0],
                 row_step=x.row_step,
@@ -140,7 +139,7 @@ class HostExperts:
     """Computes one operation's experts at a time, with one pool of threads for all. Calls must not overlap."""
 
     def __init__(self, ops: Sequence[Experts], max_rows: int, threads: int, show_progress: bool = False) -> None:
-        packed = pack_all((stack for op in ops for stack in expert_stacks(op)), show_progress)
+        packed = pack_all((stack for op in ops for stack in expert_stacks(op)), threads, show_progress)
         self._counters = {op: Counters(2 * index, 2 * index + 1) for index, op in enumerate(ops)}
         self._plan = Plan(np.zeros(2 * len(ops), np.int64), max_rows, max_rows, threads)
         for op, counters in self._counters.items():

@@ -24,7 +24,7 @@ from warmslot.kernels.cpu.isa.simd import (
     store,
     sum_lanes,
 )
-from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
 from warmslot.kernels.cpu.rows import fill_floats, gelu_tanh
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
@@ -112,6 +112,8 @@ def multiply(
     matmul: int,
     weights: Bytes,
     factors: Floats,
+    codebook: Ints,
+    merges: Longs,
     panels: int,
     panel_bytes: int,
     columns: int,
@@ -128,8 +130,8 @@ def multiply(
         count, first = min(panels - panel, end - start), group[0] * panels + panel
         own, own_factors = at(weights, first * panel_bytes), optional_at(factors, first * PANEL_ROWS)
         inputs, target = at(x, group[1] * row_step), at(row_at(out, group[1]), panel * PANEL_ROWS)
-        arguments = 0, count, 0, own, own_factors, columns, inputs, x_stride, at(group, 2), target, out[1], 0
-        call_address(matmul, arguments)
+        matrix = own, own_factors, codebook, merges, columns
+        call_address(matmul, (0, count, 0, *matrix, inputs, x_stride, at(group, 2), target, out[1], 0))
         start += count
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from numba import types
 from numba.core import cgutils
 
+from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I64, LANES, VECTOR_BYTES, Emitter, Value
-from warmslot.kernels.cpu.isa.features import TUNING
 from warmslot.kernels.cpu.isa.simd import (
     MEMORY,
     at,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.cpu.matmul.panels import PANEL_ROWS
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
 from warmslot.kernels.cpu.runtime.kernel import BoundKernel
 from warmslot.kernels.cpu.runtime.memory import reserve_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase

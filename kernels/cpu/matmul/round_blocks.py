@@ -1,16 +1,6 @@
-"""Rounds activations for a quantised matmul: to blocks of 32 int8, a float32 scale and a correction.
-
-A correction is an int32 that takes the weights' zero point out of the sum again. For weights with offsets it is the
-float32 sum of the values, which multiplies the offset. If the weights scale each half of a block, each half has one.
-
-Where sums are 16 bits wide, a block for 8-bit weights is rounded in four groups of 8 columns, as (4, group, 2). A
-group's positive values add up to at most 128, and so do its negative ones, so its products with bytes cannot overflow.
-That alone would be coarser than rounding to 127. But each group also has its own int16 multiple of the block's scale,
-which widening a sum applies for free, so one large value coarsens 8 columns instead of 32.
-"""
+"""Rounds activations 32 at a time, to the blocks that `rounding.py` describes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from numba import types
 
@@ -29,15 +19,14 @@ from warmslot.kernels.cpu.isa.emit import (
     constant,
     vector,
 )
-from warmslot.kernels.cpu.isa.features import HAS_SHORT_SUMS
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
-from warmslot.kernels.cpu.matmul.panels import PANEL_LAYOUTS, zero_point
+from warmslot.kernels.cpu.matmul.packing import QUADS
+from warmslot.kernels.cpu.matmul.rounding import GROUPS, MULTIPLIERS_AT, Rounding, rounding_for
+from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows, Work
-from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, WeightType
+from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
 
-INPUT_SCALE_AT, INPUT_CORRECTIONS_AT, INPUT_MULTIPLIERS_AT = BLOCK, BLOCK + 4, BLOCK + 8
-
-GROUPS = 4
+STEP_BLOCKS = STEP_COLUMNS // BLOCK
 AT_ONCE = LANES // GROUPS
 """This many blocks are rounded together, with a lane for each of their groups."""
 
@@ -49,23 +38,6 @@ LARGEST_MULTIPLE = 30.875
 
 Blocks = list[tuple[Value, Value]]  # the two halves of each
 Combine = Callable[[Value, Value], Value]
-
-
-class Rounding(NamedTuple):
-    is_grouped: bool
-    corrections: int
-    zero_point: int
-    has_offsets: bool
-
-    @property
-    def block_bytes(self) -> int:
-        return BLOCK + 4 + 4 * self.corrections + 2 * GROUPS * self.is_grouped
-
-
-def rounding_for(kind: WeightType) -> Rounding:
-    layout = PANEL_LAYOUTS[kind]
-    assert layout.groups <= 2 and not (layout.has_offsets and zero_point(kind))
-    return Rounding(HAS_SHORT_SUMS and layout.planes == (8,), layout.groups, zero_point(kind), layout.has_offsets)
 
 
 def _over_groups(e: Emitter, blocks: Blocks, combine: Combine) -> Value:
@@ -102,7 +74,7 @@ def _scale_groups(e: Emitter, sizes: Blocks, blocks: Blocks) -> tuple[Value, Val
 
 
 def _round_blocks(e: Emitter, rounding: Rounding, sources: list[Value], targets: list[Value]) -> None:
-    """The last two fields of `rounding` are IR values."""
+    """The last three fields of `rounding` are IR values."""
     b = e.b
     blocks = [(e.load(FLOATS, x), e.load(FLOATS, x, VECTOR_BYTES)) for x in sources]
     sizes = [(e.absolute(low), e.absolute(high)) for low, high in blocks]
@@ -114,20 +86,22 @@ def _round_blocks(e: Emitter, rounding: Rounding, sources: list[Value], targets:
         e.store(b.trunc(low, vector(I8)), out)
         e.store(b.trunc(high, vector(I8)), out, LANES)
         rounded.append((low, high))
-    parts = [rounded] if rounding.corrections == 1 else [[(pair[i], INTS(None)) for pair in rounded] for i in (0, 1)]
+    parts = [rounded]
+    if rounding.scale_quads < QUADS:
+        parts = [[(pair[i], INTS(None)) for pair in rounded] for i in (0, 1)]
     corrections = [_correction(e, rounding, part, scales, multipliers) for part in parts]
     shorts = b.bitcast(b.trunc(multipliers, vector(I16)), vector(I64, AT_ONCE))
     for index, out in enumerate(targets):
         for number, lanes in enumerate([scales, *corrections]):
-            e.store(b.extract_element(lanes, I32(index * GROUPS)), out, INPUT_SCALE_AT + 4 * number)
+            e.store(b.extract_element(lanes, I32(index * GROUPS)), out, rounding.scale_at + 4 * number)
         if rounding.is_grouped:
-            e.store(b.extract_element(shorts, I32(index)), out, INPUT_MULTIPLIERS_AT)
+            e.store(b.extract_element(shorts, I32(index)), out, MULTIPLIERS_AT)
 
 
 def _correction(e: Emitter, rounding: Rounding, rounded: Blocks, scales: Value, multipliers: Value) -> Value:
     b = e.b
     totals = _over_blocks(e, b.mul(_over_groups(e, rounded, b.add), multipliers), b.add)
-    whole = b.sub(constant(INTS, ROUNDER_BITS * HAS_SHORT_SUMS), b.mul(totals, e.splat(rounding.zero_point)))
+    whole = b.sub(constant(INTS, ROUNDER_BITS), b.mul(totals, e.splat(rounding.bias)))
     scaled = b.bitcast(b.fmul(b.sitofp(totals, FLOATS), scales), INTS)
     return b.select(b.icmp_signed("!=", rounding.has_offsets, I32(0)), scaled, whole)
 
@@ -140,18 +114,19 @@ def _quantise_blocks(e: Emitter, x: Value, count: Value, out: Value, block_step:
     sources = [b.gep(x, [b.mul(index, I64(BLOCK))]) for index in indices]
     targets = [e.at(out, b.mul(index, block_step)) for index in indices]
     fields = [e.load(I32, rounding, 4 * index) for index in range(len(Rounding._fields))]
-    for form in sorted({rounding_for(kind)[:2] for kind in INTEGER_TYPES}):
-        with b.if_then(b.and_(*(b.icmp_signed("==", fields[i], I32(int(form[i]))) for i in (0, 1)))):
-            _round_blocks(e, Rounding(*form, *fields[2:]), sources, targets)
+    for form in sorted({own[:3] for own in map(rounding_for, INTEGER_TYPES) if own and own.columns == BLOCK}):
+        with b.if_then(b.and_(*(e.equals(fields[i], int(form[i])) for i in (1, 2)))):
+            _round_blocks(e, Rounding(*form, *fields[3:]), sources, targets)
 
 
 @Kernel
-def quantise(
-    work: Work, x: Rows, sources: Ints, blocks: int, rounding: Ints, out: Bytes, row_step: int, block_step: int
+def round_blocks(
+    work: Work, x: Rows, sources: Ints, columns: int, rounding: Ints, out: Bytes, row_step: int, step_stride: int
 ) -> None:
     """Work units are the rows of `out`. `sources` may say which row of `x` each is made from."""
+    blocks, block_step = columns // BLOCK, row_step // STEP_BLOCKS
     for row in range(work.first, work.last):
         source = row_at(x, sources[row] if is_given(sources) else row)
         for block in range(0, blocks, AT_ONCE):
-            target = at(out, row * row_step + block * block_step)
+            target = at(out, row * row_step + block // STEP_BLOCKS * step_stride + block % STEP_BLOCKS * block_step)
             _quantise_blocks(at(source, block * BLOCK), blocks - block, target, block_step, rounding)
