@@ -30,6 +30,8 @@ SHOWN_LINES = 25
 PACKAGES = "numba-cuda[cu13]", "torch", "numpy", "pytest", "msgpack", "psutil", "tqdm", "xxhash"
 """The parts may import only these and what they require, because a borrowed GPU machine may have nothing else."""
 
+_NOT_REHEARSED = {"sanitizer": "needs a GPU", "compiler": "has no small size"}
+
 
 class Part(NamedTuple):
     name: str
@@ -44,14 +46,17 @@ def parts(toy: bool) -> list[Part]:
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # The driver's bindings probe for entry points, which is no error; and torch's cache would hide overruns.
     sanitized = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *tests, "quick"]
+    typed = ["embed *", "unpack *", "matmul *", "expert_matmul *"]
     every = [
+        # It takes every weight type, on all cores. The other parts then find most of those kernels in the cache.
+        Part("compiler", [*python, "warmslot", "doctor", "--compile-for", "sm_80", "sm_90", "--kernels", *typed]),
         Part("doctor", [*python, "warmslot", "doctor", "--device", "cuda"]),
         Part("tests", [*tests, "quick and (decoder or every_step)" if toy else "not compiled"]),
         Part("sanitizer", sanitized, variables=(("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)),
         Part("reuse", [*python, "benchmarks.gpu_reuse", *sizes]),
         Part("benchmark", [*python, "benchmarks.gpu_speed", *sizes]),
     ]
-    return [part for part in every if not (toy and part.name == "sanitizer")]  # it has no GPU to watch
+    return [part for part in every if not (toy and part.name in _NOT_REHEARSED)]
 
 
 def _fault_of(part: Part, log: Path, toy: bool) -> str:
@@ -91,8 +96,9 @@ def main() -> int | str:
         parser.add_argument(flag, dest="switches", action="append_const", const=switch, help=f"set {switch}=1")
     options = parser.parse_args()
     os.environ.update(dict.fromkeys(options.switches or (), "1"))
-    if options.toy and "sanitizer" in (options.only or ()):
-        parser.error("the sanitizer needs a GPU, so --toy has no such part")
+    for name, reason in _NOT_REHEARSED.items():
+        if options.toy and name in (options.only or ()):
+            parser.error(f"the {name} {reason}, so --toy has no such part")
     if not options.toy:
         os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
         try:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from warmslot.engine.engine import Engine
 from warmslot.engine.messages import Lease
 from warmslot.kernels.interface import EngineLimits
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType, bytes_of
+from warmslot.kernels.reference.comparisons.backend import random_codebook, random_weight
 from warmslot.kernels.weights import Weight
 from warmslot.loading.builder import load_engine
 from warmslot.models.architecture import expected_tensors
@@ -53,17 +54,13 @@ def as_hybrid(spec: ModelSpec, period: int, key_heads: int, value_heads: int, si
     return replace(spec, architecture="qwen35", layers=tuple(layers))
 
 
-def _random_blocks(kind: WeightType, deviation: float) -> NDArray[np.uint8]:
-    rng = np.random.default_rng(0)
-    if kind == "bf16":
-        values = rng.standard_normal((_DISTINCT_BLOCKS, BLOCK), np.float32) * np.float32(deviation)
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    layout = LAYOUTS[kind]
-    levels = np.array(layout.table or np.arange(1 << sum(layout.planes)) - layout.zero)
-    scales = rng.choice([-1, 1], (_DISTINCT_BLOCKS, layout.groups)) * deviation / levels.std()
-    head = np.hstack([scales, -scales * levels.mean()]) if layout.has_offsets else scales
-    codes = rng.integers(256, size=(_DISTINCT_BLOCKS, layout.block_bytes - layout.head_bytes), dtype=np.uint8)
-    return np.hstack([head.astype(np.float16).view(np.uint8), codes])
+def _random_rows(kind: WeightType, rows: int, columns: int) -> NDArray[np.uint8]:
+    """Returns rows that repeat a few random blocks."""
+    block_columns = LAYOUTS[kind].columns if kind in LAYOUTS else BLOCK
+    distinct_rows = min(rows, -(-_DISTINCT_BLOCKS * block_columns // columns))
+    distinct, _ = random_weight(np.random.default_rng(0), kind, distinct_rows, columns).read_apart()
+    blocks = distinct.reshape(-1, bytes_of(kind, block_columns))[:_DISTINCT_BLOCKS]
+    return np.resize(blocks, (rows, distinct.shape[1]))
 
 
 def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
@@ -77,15 +74,13 @@ def random_weights(spec: ModelSpec, kind: WeightType) -> ModelWeights:
     """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own."""
     expected = expected_tensors(spec)
     shapes = {name: info.shape for name, info in expected.items() if info.is_required or name == "output.weight"}
-
-    @cache
-    def rows_of(rows: int, columns: int) -> NDArray[np.uint8]:
-        blocks = _random_blocks(kind, columns**-0.5)
-        return np.resize(blocks, (rows + len(shapes), columns // BLOCK * blocks.shape[1]))
+    rows_of, codebook = cache(partial(_random_rows, kind)), random_codebook(LAYOUTS[kind]) if kind in LAYOUTS else None
 
     def weight(first: int, shape: tuple[int, ...]) -> Weight:
         rows, columns = math.prod(shape[:-1]), shape[-1]
-        return Weight(kind, rows, columns, lambda: rows_of(rows, columns)[first : first + rows])
+        return Weight(
+            kind, rows, columns, lambda: rows_of(rows + len(shapes), columns)[first:][:rows], codebook=codebook
+        )
 
     matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if expected[name].is_matrix}
     vectors = {name: _random_vector(name, shape) for name, shape in shapes.items() if name not in matrices}

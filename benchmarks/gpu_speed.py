@@ -43,6 +43,7 @@ class Sizes(NamedTuple):
     mixture: ModelSpec = with_experts(llama(48, 2048, 0, 32, 4, 128, 151_936), MoeSpec(128, 8, 768))
     kv_formats: tuple[KvFormat, ...] = (KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4", 1024))
     draft_tokens: int = 3
+    mixture_type: WeightType = "q4_k"
 
 
 TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._replace(
@@ -50,6 +51,7 @@ TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._re
     mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), MoeSpec(2, 1, 32)),
     kv_formats=(KvFormat.of("q8_0", "q4_0", 1),),
     draft_tokens=1,
+    mixture_type="q4_1",  # its rows are too short for a superblock
 )
 
 
@@ -189,7 +191,7 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     context_tokens = 2 * sizes.prompt_tokens + sizes.reply_tokens + 3
     families: list[tuple[str, ModelSpec, WeightType]] = [
         ("27B hybrid, IQ4_NL", sizes.hybrid, "iq4_nl"),
-        ("30B-A3B, Q4_K", sizes.mixture, "q4_1"),
+        ("30B-A3B, Q4_K", sizes.mixture, sizes.mixture_type),
     ]
     for name, spec, kind in families:
         weights, states = random_weights(spec, kind), int(kv_shape(spec).has_state)

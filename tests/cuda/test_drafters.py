@@ -48,7 +48,7 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
     settings = parse_flags([*LAUNCH_LINE.split(), "--device", "cuda"], {})[0]
     config = replace(as_hybrid(llama(64, 5120, 17408, 24, 4, 256, 248_320), 4, 16, 48, 128), trained_context=262_144)
     weights = random_weights(config, "iq4_nl")
-    output = replace(weights.matrices["output.weight"], type="q6_h")
+    output = replace(weights.matrices["output.weight"], type="q6_k")
     weights = with_head(replace(weights, matrices=weights.matrices | {"output.weight": output}), "q8_0")
     tower, tensors = (
         VisionTower("", 27, 1152, 16, 16, 2, 0, (), ()),

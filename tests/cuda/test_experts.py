@@ -30,7 +30,8 @@ def lone_op(shape):
     ("shape", "token_counts"),
     [
         (SMALL._replace(is_clamped=True), [1, 9, 10]),  # a second small tile, then a large one
-        (Mixture(("q4_1", "bf16", "q6_h"), 37, 5, 32, 32, renormalises=False), [1]),
+        (Mixture(("q4_1", "bf16", "q5_0"), 37, 5, 32, 32, renormalises=False), [1]),
+        (Mixture(("iq1_m", "iq1_m", "q4_0"), 2, 1, 256, 32), [1, 13]),  # a codebook and a head, in both tiles
         (Mixture(("f16", "f16", "f16"), 1, 1, 544, 96), [1]),
         (Mixture(("f16", "f16", "f16"), 1, 1, 32, 32), [65, 1]),
     ],

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.parts import CUDA, KINDS, OTHER_LAYOUTS
+from tests.cuda.parts import CUDA, KINDS
 from warmslot.kernels import ops
 from warmslot.kernels.cuda.matmul import gemm
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
@@ -30,9 +30,9 @@ def test_quick_rope_axes():
     operations.rope_axes(CUDA, 16)
 
 
-@pytest.mark.parametrize("kind", KINDS + OTHER_LAYOUTS)
+@pytest.mark.parametrize("kind", [*KINDS, "fp8", "iq2_xxs"])
 def test_quick_embedding(kind):
-    operations.embed(CUDA, kind, 160 if kind in KINDS else 32)
+    operations.embed(CUDA, kind, 288 if kind in KINDS else 512)
 
 
 @pytest.mark.parametrize("kind", ["q4_0", None])
@@ -40,23 +40,20 @@ def test_quick_inserted_rows(kind):
     operations.inserted_rows(CUDA, kind, 32)
 
 
-@pytest.mark.parametrize("kind", OTHER_LAYOUTS)
-def test_quick_matmul_of_each_layout(kind):
-    operations.matmul(CUDA, [(kind, 19)], 96, [2])
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_quick_matmul_in_each_tile(kind):
     operations.matmul(CUDA, [(kind, 19)], 96, [1, 9] if kind == "f32" else [1, 9, 65])
 
 
-@pytest.mark.parametrize(("kind", "rows", "columns"), [("f16", 1, 32), ("q8_0", 77, 544), ("q4_0", 16, 5152)])
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns"), [("f16", 1, 32), ("q8_0", 77, 544), ("q4_0", 16, 5152), ("iq3_s", 16, 4352)]
+)
 def test_matmul_over_several_blocks_and_splits(kind, rows, columns):
     operations.matmul(CUDA, [(kind, rows)], columns, [3])
 
 
 def test_matmul_of_mixed_types_with_a_bias_and_a_residual():
-    operations.matmul(CUDA, [("q8_0", 16), ("q8_0", 1), ("bf16", 7), ("q4_0", 21)], 288, [2], adds=True)
+    operations.matmul(CUDA, [("q8_0", 16), ("q8_0", 1), ("bf16", 7), ("q6_k", 21)], 512, [2], adds=True)
 
 
 def test_a_block_that_adds_its_own_splits_gives_the_bits_of_separate_partials(monkeypatch):

@@ -39,7 +39,7 @@ def stage_copier(kind: WeightType, depth: int) -> Any:
     def copy_stage(stage: Any, weights: Any, tile: Any, blocks: Any, block: Any, is_there: Any) -> None:
         """The matrix has `blocks` blocks of columns, and the stage begins at `block`."""
         own = COPY_BYTES * (p.thread_index() & 31)
-        start = (tile * blocks + block >> slab_shift) * slab_bytes + own
+        start = tile * (blocks >> slab_shift) * slab_bytes + own + (block >> slab_shift) * slab_bytes
         skipped = ((block & slab_blocks - 1) >> fragment_shift) * fragment_bytes if is_part else 0
         count = head_bytes + ((depth if head_bytes else min(depth, blocks - block)) >> fragment_shift) * fragment_bytes
         left = np.int32((count if is_there else 0) - own)

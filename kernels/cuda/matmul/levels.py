@@ -31,6 +31,12 @@ def from_fp8(tops: Any) -> Any:
     return p.and_or(tops, 0x80008000, p.and_or(tops >> 1, 0x3F803F80, 0))
 
 
+@device_function
+def _held(constant: Any) -> Any:
+    """Hides that a word is constant. The assembler would otherwise move it to a register anew for every look-up."""
+    return p.word_at(constant, constant, p.thread_index() & 32)
+
+
 def _bytes(layout: Layout, slab: Slab, zero: int) -> Any:
     read_codes, count, is_float = record_reader(slab.sections["low"]), slab.lane_words, layout.is_float
     unit, bias = twice(layout.unit), twice((-1024 - zero) * layout.unit)
@@ -86,7 +92,7 @@ def _table_reader(layout: Layout) -> Any:
         """Each nibble of `lows` has a code's low three bits, and bit 2 of that nibble of `tops` has its fourth."""
         first, picks = 8 * (eight >> 1) + (eight & 1), p.and_or(tops, 0x44444444, 0x32103210)
         for i in range(2):
-            either = p.pick_bytes(a, b, lows >> 16 * i), p.pick_bytes(c, d, lows >> 16 * i)
+            either = p.pick_bytes(_held(a), b, lows >> 16 * i), p.pick_bytes(_held(c), d, lows >> 16 * i)
             four = p.pick_bytes(either[0], either[1], picks >> 16 * i)
             for j in range(2):
                 levels[first + 4 * i + 2 * j] = p.fma_f16x2(
@@ -119,7 +125,7 @@ def _signed_table(tops: bytes, slab: Slab) -> Any:
         for eight in range(eights):
             first, lows = 8 * (eight >> 1) + (eight & 1), p.and_or(codes[eight], 0x77777777, 0)
             for i in range(2):
-                four = p.and_or(codes[eight] << 4 * i, 0x80808080, p.pick_bytes(a, b, lows >> 16 * i))
+                four = p.and_or(codes[eight] << 4 * i, 0x80808080, p.pick_bytes(_held(a), b, lows >> 16 * i))
                 for j in range(2):
                     levels[first + 4 * i + 2 * j] = p.pick_bytes(four, 0, 0x1404 + 0x2020 * j)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
-from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.kernels.reference.comparisons import (
     act_order,
     assistant,
@@ -124,8 +124,8 @@ def _core(size: Size) -> Iterator[tuple]:
         yield f"attention, {heads}", operations.attention, heads, _MIXED_STEPS
     if is_full:
         yield "attention over thousands of tokens", operations.attention, Heads(8, 2, 128), _LONG_STEPS
-        mixed = [("q8_0", 16), ("q8_0", 48), ("q8_0", 1), ("bf16", 16), ("q4_0", 40), ("q6_h", 3)]
-        yield "matmul of mixed types, with a bias and a residual", operations.matmul, mixed, 544, [7, 70], True
+        mixed = [("q8_0", 16), ("q8_0", 48), ("q8_0", 1), ("bf16", 16), ("q4_0", 40), ("q6_k", 3)]
+        yield "matmul of mixed types, with a bias and a residual", operations.matmul, mixed, 768, [7, 70], True
     for vocab_size in [259, 151_936] if is_full else [32_003]:
         yield f"sampling from {vocab_size} tokens", operations.sampling, vocab_size
     yield "moving pages", operations.moving_pages, Heads(4, 2, 80, rotated=32)
@@ -171,21 +171,27 @@ def _mixed_kv(size: Size) -> Iterator[tuple]:
         yield f"mixed and shared KV in {each}", mixed_kv.matches_single_layers, MIXED_LAYERS, each, [70, 1, 330, 2, 1]
 
 
+def _in_whole_blocks(kind: WeightType, columns: int) -> int:
+    block = LAYOUTS[kind].columns if kind in LAYOUTS else BLOCK
+    return -(-columns // block) * block
+
+
 def _weights(kind: WeightType, size: Size) -> Iterator[tuple]:
-    yield f"embedding, {kind}", operations.embed, kind, 32 if size == "tiny" else 160
+    whole = partial(_in_whole_blocks, kind)
+    yield f"embedding, {kind}", operations.embed, kind, whole(32 if size == "tiny" else 288)
     if size == "tiny":
-        yield f"matmul, {kind}", operations.matmul, [(kind, 19)], 64, [3]
+        yield f"matmul, {kind}", operations.matmul, [(kind, 19)], whole(64), [3]
         return
-    for rows, columns in [(1, 32), (333, 1056), (2064, 4096)] if size == "full" else [(333, 1056)]:
+    for rows, columns in [(1, whole(32)), (333, whole(1056)), (2064, 4096)] if size == "full" else [(333, whole(1056))]:
         yield f"matmul, {kind}, {rows} x {columns}", operations.matmul, [(kind, rows)], columns, [1, 9, 70, 600]
-    if size == "full" and kind in ("bf16", "q8_0", "q4_0"):
-        shape = Shape(kind, Heads(8, 2, 128), 1024, 1056)
+    if size == "full" and kind in ("bf16", "q8_0", "q4_0", "q4_k", "q6_k"):
+        shape = Shape(kind, Heads(8, 2, 128), 1024, whole(1056))
         yield f"exactness in any batch, {kind}", decoder.is_exact, shape, _ALONE, _TOGETHER
 
 
 _LARGE_MIXTURES = (
-    Mixture(("q4_1", "q4_1", "q6_h"), 128, 8, 256, 96),
-    Mixture(("q4_1", "q5_1", "q6_h"), 3, 2, 2048, 768),
+    Mixture(("q4_k", "q4_k", "q5_0"), 128, 8, 256, 96),
+    Mixture(("q4_k", "q5_k", "q6_k"), 3, 2, 2048, 768),
     Mixture(("mxfp4", "mxfp4", "mxfp4"), 32, 4, 160, 160, is_clamped=True),
     Mixture(("mxfp4", "mxfp4", "mxfp4"), 2, 1, 2880, 2880, is_clamped=True),
     Mixture(("iq4_nl", "bf16", "iq4_nl"), 256, 8, 64, 32, renormalises=False),
@@ -198,7 +204,8 @@ def _experts(kind: WeightType, size: Size) -> Iterator[tuple]:
             yield "experts", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32), [1]
             yield "experts with GELU", moe.experts, Mixture((kind, kind, kind), 2, 1, 32, 32, is_gelu=True), [1]
         return
-    shape = Mixture((kind, kind, kind), 5, 2, 288, 160, is_clamped=kind == "mxfp4")
+    hidden_size, ffn_size = _in_whole_blocks(kind, 288), _in_whole_blocks(kind, 160)
+    shape = Mixture((kind, kind, kind), 5, 2, hidden_size, ffn_size, is_clamped=kind == "mxfp4")
     yield str(shape), moe.experts, shape, [1, 13, 150]
     yield str(shape := shape._replace(is_clamped=False, is_gelu=True)), moe.experts, shape, [1, 13]
     for shape in _LARGE_MIXTURES * (size == "full"):
