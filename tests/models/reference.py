@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from warmslot.kernels.cpu.runner import CpuRunner
-from warmslot.kernels.reference.runner import round_to_int8_blocks, round_to_int8_groups
+from warmslot.kernels.reference.runner import input_rounding
 
 # The KV cache is float16, which transformers' is not. That can tip the rounding of a quantised matmul's input.
 TOLERANCES = {"f32": 0.005, "f16": 0.005, "bf16": 0.005, "q8_0": 0.1, "q4_0": 0.1}
@@ -30,8 +30,7 @@ class Quantised(torch.overrides.TorchFunctionMode):
             if kind and parameter.ndim > 1 and not any(part in name for part in _SPARED):
                 own = gguf.GGMLQuantizationType["Q8_0" if parameter is output else kind.upper()]
                 parameter.data = torch.from_numpy(gguf.dequantize(gguf.quantize(parameter.data.numpy(), own), own))
-                in_groups = own.name == "Q8_0" and CpuRunner.has_short_sums
-                self._roundings[_memory_of(parameter)] = round_to_int8_groups if in_groups else round_to_int8_blocks
+                self._roundings[_memory_of(parameter)] = input_rounding(own.name.lower(), CpuRunner.has_short_sums)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.linear and (rounded := self._roundings.get(_memory_of(args[1]))):
