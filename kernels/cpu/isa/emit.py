@@ -50,14 +50,6 @@ class Emitter:
     def store(self, value: Value, pointer: Value, offset: Value = 0) -> None:
         self.b.store(value, self.b.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
 
-    def gather(self, words: Value, indices: Value) -> Value:
-        """Loads a 32-bit word for each lane."""
-        b, pointers = self.b, vector(I32.as_pointer())
-        starts, offsets = self.splat(b.ptrtoint(words, I64)), b.zext(indices, vector(I64))
-        places = b.inttoptr(b.add(starts, b.mul(offsets, constant(offsets.type, 4))), pointers)
-        every_lane = constant(vector(ir.IntType(1)), 1)
-        return self.call("llvm.masked.gather.v16i32.v16p0", INTS, places, I32(4), every_lane, INTS(None))
-
     def variable(self, value: Value) -> Value:
         """Returns a pointer to the value. LLVM keeps it in a register, also from one round of a loop to the next."""
         return cgutils.alloca_once_value(self.b, value)

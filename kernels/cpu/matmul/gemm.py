@@ -8,7 +8,7 @@ from numba.extending import overload
 from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import LANES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, is_given, load, operation, optional_at, row_at, store
-from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.panels import Panels
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS, merges_of
@@ -24,6 +24,7 @@ STREAMED_ROWS = 8
 """Up to this many rows wait for memory more than for arithmetic, so they read several panels at once."""
 
 AHEAD_BYTES = 4096
+"""A prefetch runs this far ahead of the weights in use."""
 
 TASK_BYTES = 1 << 19
 """The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
@@ -71,7 +72,7 @@ def _deliver(sums: Floats, rows: int, factors: Floats, out: Floats, out_stride: 
 
 @cache
 def matmul_kernel(kind: WeightType) -> Kernel:
-    """Work units are panels. `x_stride` is the bytes from one step of a rounded input, or row of floats, to the next."""
+    """Work units are panels. `x_stride` leads to the next step of a rounded input, or the next row of floats."""
     block_columns, block_bytes, rounding = packing_of(kind).columns, packing_of(kind).block_bytes, rounding_for(kind)
     rounded_bytes, step_blocks = rounding.step_bytes if rounding else 0, STEP_COLUMNS // block_columns
 
@@ -94,7 +95,8 @@ def matmul_kernel(kind: WeightType) -> Kernel:
         for index in range(passes):
             row = row_count[0] * index // passes
             rows = row_count[0] * (index + 1) // passes - row
-            share = (block_bytes * BLOCK // block_columns // STREAMS + rows - 1) // rows
+            turns = rows + PANEL_VECTORS * (rows > 1)  # to prefetch; unpacking takes one for each vector
+            share = (block_bytes * BLOCK // block_columns // STREAMS + turns - 1) // turns
             # Panels that lie `gap` apart take turns step by step. Those that are left over go alone.
             gap = panels // STREAMS if rows <= STREAMED_ROWS else 0
             for turn in range(panels - (STREAMS - 1) * gap):
@@ -107,7 +109,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
                     for stream in range(streams):
                         own = at(start, stream * gap * panel_bytes), count, codebook
                         top = at(sums, stream * rows * STACK_FLOATS + depth * PANEL_ROWS), merges[step]
-                        ahead = at(start, max(AHEAD_BYTES, step_blocks * block_bytes) + stream * piece)
+                        ahead = at(start, AHEAD_BYTES + stream * piece)
                         apart = gap * panel_bytes if streams > 1 else piece
                         _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, share))
                     depth += 1

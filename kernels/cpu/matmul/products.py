@@ -90,10 +90,10 @@ def _group_dots(e: Emitter, rounding: Rounding, tile: Tile, chunk: Value, group:
         return _dots(e, tile, chunk, chains[0], inputs, starts())
     sums: Cells = {}
     for index, chain in enumerate(chains):
-        words, first, factors = _dots(e, tile, chunk, chain, inputs, None), starts(), [constant(INTS, 0x10001)]
-        factors = (
-            _broadcast(e, I32, inputs, MULTIPLIERS_AT + 4 * index) if rounding.is_grouped else factors * len(first)
-        )
+        words, first = _dots(e, tile, chunk, chain, inputs, None), starts()
+        factors = [constant(INTS, 0x10001)] * len(inputs)
+        if rounding.is_grouped:
+            factors = _broadcast(e, I32, inputs, MULTIPLIERS_AT + 4 * index)
         sums = {(r, v): ISA.add_pairs(e, sums.get((r, v), first[r]), own, factors[r]) for (r, v), own in words.items()}
     return sums
 

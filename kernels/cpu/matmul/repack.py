@@ -30,7 +30,7 @@ def repack(kind: WeightType, rows: NDArray[np.uint8], panels: NDArray[np.uint8])
 
 @cache
 def _tables(kind: WeightType) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Returns (bytes, bits to flip, end of its moves) for each unit, and (source word, rotation, mask) for each move."""
+    """Returns each unit's (bytes, bits to flip, end of its moves), and each move's (source word, rotation, mask)."""
     packing = packing_of(kind)
     size, flips = bytes_of(kind, packing.columns), np.zeros(len(packing.unit_bytes), np.int64)
     sources = np.concatenate([field.bits.ravel() for field in packing.fields.values()])

@@ -66,7 +66,7 @@ class _Step:
         self._room = e.stack_vectors(PANEL_VECTORS * self._most_blocks * self._block_vectors)
         for block in self._blocks():
             for v in e.loop(PANEL_VECTORS):
-                self._unpacked(block, v).fill()
+                self._unpacked(block, v).fill(lambda: self._prefetch(1))
         tallest, vectors = TUNING.integer_tile if self._rounding else TUNING.float_tile
         done = I64(0)
         for height in sorted({tallest, *(height for height in (4, 2, 1) if height < tallest)}, reverse=True):
@@ -115,7 +115,7 @@ class _Step:
         ahead, count = b.load(self._ahead), b.mul(given.share, I64(height))
         with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
             for stream in range(TUNING.streams):
-                e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=True)
+                e.prefetch(e.at(ahead, given.apart, stream), offset)
         b.store(e.at(ahead, count), self._ahead)
 
     def _merge(self, totals: Cells, sums: Value) -> None:

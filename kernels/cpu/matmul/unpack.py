@@ -4,7 +4,7 @@ Few rows of input read a `PackedBlock` as they multiply. More rows have it unpac
 `UnpackedBlock`. Both give the same vectors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, reduce
 from typing import Literal
 
@@ -16,6 +16,8 @@ from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.isa.emit import (
     FLOATS,
     I8,
+    I32,
+    I64,
     INTS,
     ROUNDER,
     SHORTS,
@@ -52,12 +54,12 @@ def unpacked_parts(kind: WeightType) -> dict[Part, int]:
 
 
 class PackedBlock:
-    """Reads the rows from `first_row` on. It loads each unit once, so its callers must follow each other in the code."""
+    """Reads the rows from `first_row` on. It loads each unit once, so no read may lie in a branch."""
 
     def __init__(self, e: Emitter, kind: WeightType, block: Value, codebook: Value, first_row: Value) -> None:
         self._e, self._kind, self._block, self._codebook, self._first_row = e, kind, block, codebook, first_row
         self._packing, self._rounding = packing_of(kind), rounding_for(kind)
-        self._unit, self._entry, self._signs = cache(self._load_unit), cache(self._load_entry), cache(self._load_signs)
+        self._unit, self._signs = cache(self._load_unit), cache(self._load_signs)
 
     def chunks(self) -> Iterator[int]:
         return iter(range(self._packing.columns // BLOCK))
@@ -176,7 +178,7 @@ class PackedBlock:
         """Returns the codes of a codebook type: three bits from an entry, and the sign."""
         b, fields, quads = self._e.b, self._packing.fields, self._packing.columns // 4
         entry, half = divmod(quad, quads // fields["entries"].count)
-        sizes = self._entry(entry)
+        sizes = self._e.load(INTS, self._entries, entry * VECTOR_BYTES)
         if fields["entries"].count < quads:
             sizes = b.and_(self._shifted(sizes, -4 * half), constant(INTS, 7 * _EACH_BYTE))
         if fields["signs"].count < quads:
@@ -185,8 +187,21 @@ class PackedBlock:
             signs = self._shifted(self._signs(quad // (2 * QUADS))[quad % 2], 3 - quad // 2 % 8)
         return b.or_(sizes, b.and_(signs, constant(INTS, 8 * _EACH_BYTE)))
 
-    def _load_entry(self, index: int) -> Value:
-        return self._e.gather(self._codebook, self.integers("entries", index))
+    @cached_property
+    def _entries(self) -> Value:
+        """The block's entries of the codebook, on the stack. Scalar loads, two at a time, beat a gather instruction."""
+        e, b, count = self._e, self._e.b, self._packing.fields["entries"].count
+        room = e.stack_vectors(count)
+        for index in range(count):
+            e.store(self.integers("entries", index), room, index * VECTOR_BYTES)
+        for index in e.loop(count):
+            lanes = e.opaque(e.at(room, index, VECTOR_BYTES))
+            for offset in range(0, VECTOR_BYTES, 8):
+                pair = e.load(I64, lanes, offset)
+                numbers = b.and_(pair, I64(2**32 - 1)), b.lshr(pair, I64(32))
+                low, high = (b.zext(e.load(I32, e.at(self._codebook, each, 4)), I64) for each in numbers)
+                e.store(b.or_(low, b.shl(high, I64(32))), lanes, offset)
+        return room
 
     def _load_signs(self, run: int) -> tuple[Value, Value]:
         """Returns the signs of 64 columns. Bit n of the two words' bytes belongs to the columns from 8 n on."""
@@ -208,9 +223,13 @@ class UnpackedBlock:
     def __init__(self, e: Emitter, kind: WeightType, room: Value, packed: PackedBlock) -> None:
         self._e, self._kind, self._room, self._packed = e, kind, room, packed
 
-    def fill(self) -> None:
-        for part, count in unpacked_parts(self._kind).items():
-            for index in range(count):
+    def fill(self, prefetch: Callable[[], None]) -> None:
+        """Calls `prefetch` once for each chunk."""
+        counts = unpacked_parts(self._kind).items()
+        vectors = [(part, index) for part, count in counts for index in range(count)]
+        for some in np.array_split(range(len(vectors)), packing_of(self._kind).columns // BLOCK):
+            prefetch()
+            for part, index in (vectors[each] for each in some):
                 self._e.store(self._packed.read(part, index), self._place(part, index))
 
     def chunks(self) -> Iterator[Value]:
