@@ -20,6 +20,7 @@ LENGTH, SEQUENCES, PAGES_EACH = 600, 3, 10
     [
         ("q8_0", {"heads": 9, "kv_heads": 3, "head_size": 64}),
         ("q4_0", {"heads": 8, "kv_heads": 1, "window": 270}),
+        ("q4_k", {"heads": 4, "kv_heads": 2, "head_size": 64}),
         ("f16", {"heads": 2, "kv_heads": 2, "head_size": 80, "window": 5}),
     ],
 )

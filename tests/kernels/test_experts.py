@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.kernels.parts import floats, random_weight
+from tests.kernels.parts import floats
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.moe.experts import HostExperts
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.reference.comparisons.backend import random_weight
 from warmslot.kernels.reference.runner import ReferenceRunner
 
 KV, ROWS = KvShape.uniform(1, 1, 16), 150

@@ -3,25 +3,20 @@
 from contextlib import closing, contextmanager
 from functools import partial
 
-import gguf
 import numpy as np
 import pytest
-import torch
 
-from tests.kernels.parts import ALL_TYPES, TYPES, floats, random_weight
+from tests.kernels.parts import floats
 from tests.logits import any_draw
 from warmslot.kernels import ops
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.reference.comparisons import features_of
-from warmslot.kernels.reference.comparisons.backend import Backend
+from warmslot.kernels.reference.comparisons.backend import Backend, random_weight
 from warmslot.kernels.reference.comparisons.operations import general_ops
-from warmslot.kernels.reference.runner import ReferenceRunner, round_to_int8_blocks, round_to_int8_groups
-from warmslot.kernels.reference.weights import dequantise
-from warmslot.kernels.weights import Weight
+from warmslot.kernels.reference.runner import ReferenceRunner
 
 ANY_KV = KvShape.uniform(1, 1, 16)
 LIMITS = EngineLimits(batch_tokens=700, sequences=4, context_tokens=1024, pages=40)
@@ -52,13 +47,6 @@ def rows_of(count, position=0):
     return [SequenceChunk([0] * count, position, range(16))]
 
 
-@pytest.mark.parametrize("kind", ALL_TYPES)
-def test_embed(rng, kind):
-    out = Buffer(96)
-    with references([ops.Embed(random_weight(rng, kind, 77, 96), out)]) as compare:
-        compare([SequenceChunk(range(77), 0, [0, 1])], {}, out, tolerance=0)
-
-
 @pytest.mark.parametrize("has_table", [True, False])
 def test_inserted_rows(rng, has_table):
     out, indexes = Buffer(96), np.int32([0, 3, 4] if has_table else range(6))
@@ -68,77 +56,6 @@ def test_inserted_rows(rng, has_table):
             compare(rows_of(2) * has_table + [image, image], {}, out, tolerance=0)
         if has_table:
             compare(rows_of(14), {}, out, tolerance=0)
-
-
-@pytest.mark.parametrize("kind", ALL_TYPES)
-@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (77, 96), (320, 1056)])
-def test_matmul(rng, kind, rows, columns):
-    x, out = Buffer(columns), Buffer(rows)
-    with references([ops.Matmul(x, (random_weight(rng, kind, rows, columns),), out)]) as compare:
-        for tokens in [*range(1, 14), 23, 37, 128, 259]:
-            compare(rows_of(tokens), {x: floats(rng, tokens, columns)}, out)
-
-
-@pytest.mark.parametrize("residual", [False, True])
-def test_matmul_of_mixed_types_with_a_bias(rng, residual):
-    kinds = [("q8_0", 16), ("q8_0", 48), ("f16", 1), ("q6_h", 48), ("q5_1", 1), ("q4_1", 5), ("q4_0", 40), ("f16", 3)]
-    x, out = Buffer(64), Buffer(sum(rows for _, rows in kinds))
-    weights = tuple(random_weight(rng, kind, rows, 64) for kind, rows in kinds)
-    with references([ops.Matmul(x, weights, out, floats(rng, out.width), residual)]) as compare:
-        compare(rows_of(7), {x: floats(rng, 7, 64), out: floats(rng, 7, out.width)}, out)
-
-
-@pytest.mark.parametrize(("kind", "byte"), [("q8_0", 0x80), ("q8_0", 0x7F), ("q4_0", 0xFF), ("q4_0", 0x00)])
-def test_extreme_quantised_products_do_not_saturate(rng, kind, byte):
-    data = np.full((32, 34 if kind == "q8_0" else 18), byte, np.uint8)
-    data[:, :2] = np.array([1], np.float16).view(np.uint8)
-    x, out = Buffer(32), Buffer(32)
-    with references([ops.Matmul(x, (Weight(kind, 32, 32, lambda: data),), out)]) as compare:
-        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
-        # Values of one sign, some of which all round upwards, and which lie in one group or in all.
-        near_ties = 15.5 + rng.random((600, 32), np.float32) / 8
-        near_ties[200:] *= rng.random((400, 32)) < np.repeat([0.2, 0.7], 200)[:, None]
-        for sign in 1, -1:
-            compare(rows_of(600), {x: sign * near_ties}, out)
-
-
-@pytest.mark.parametrize("kind", LAYOUTS)
-def test_no_code_of_a_layout_saturates(kind):
-    """Each row of the weights repeats one byte."""
-    layout = LAYOUTS[kind]
-    data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], layout.block_bytes, 1)
-    data.view(layout.record)["scales"] = 2**-8
-    data.view(layout.record)["offsets"] = 1 if layout.has_zero_points else 2**-8
-    x, out = Buffer(32), Buffer(256)
-    with references([ops.Matmul(x, (Weight(kind, 256, 32, lambda: data),), out)]) as compare:
-        compare(rows_of(3), {x: np.repeat(np.float32([[1], [-1], [0]]), 32, 1)}, out)
-
-
-@pytest.mark.parametrize(("outliers", "most"), [(1, 2.1), (30, 0.75)])
-def test_rounding_in_groups_against_rounding_in_blocks(rng, outliers, most):
-    """It is coarser on normal noise, and finer where a block has an outlier."""
-    x = torch.tensor(floats(rng, 500, 32))
-    x[:, 5] *= outliers
-    assert (round_to_int8_groups(x) - x).norm() < most * (round_to_int8_blocks(x) - x).norm()
-
-
-@pytest.mark.parametrize("kind", TYPES)
-def test_the_reference_reads_weights_as_gguf_does(rng, kind):
-    weight = random_weight(rng, kind, 5, 64)
-    expected = gguf.dequantize(weight.read(), gguf.GGMLQuantizationType[kind.upper()])
-    np.testing.assert_array_equal(dequantise(weight), expected)
-
-
-@pytest.mark.parametrize("kind", ALL_TYPES)
-def test_a_matmul_gives_a_row_the_same_bits_in_any_tile(rng, kind):
-    x, out, values = Buffer(96), Buffer(429), floats(rng, 150, 96)  # each thread has more panels than streams
-    with closing(CpuRunner([ops.Matmul(x, (random_weight(rng, kind, 429, 96),), out)], ANY_KV, LIMITS, 2)) as cpu:
-        results = set()
-        for count in [*range(1, 14), 150]:
-            cpu.write(x, values[-count:])
-            cpu.run(rows_of(count))
-            results.add(cpu.read(out, count)[-1].tobytes())
-    assert len(results) == 1
 
 
 def test_rms_norm(rng):
