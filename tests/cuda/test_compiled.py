@@ -25,7 +25,7 @@ def test_every_kernel_assembles_without_spills_or_float64():
     """Takes only a few of the variants for weight and KV types. Without --kernels the doctor takes all."""
     typed = ("embed", "unpack", "matmul", "expert_matmul", "attend_quantised")
     names = [kernel.name for kernel in shipped_kernels() if kernel.function.__name__ not in typed]
-    names += ["* q4_0*", "matmul f16 *", "matmul bf16 8", "matmul q8_0 8", "matmul iq4_nl 128", "matmul q6_h 8"]
+    names += ["* q4_0*", "matmul bf16 8", "matmul q6_k 128", "matmul iq1_m 32"]
     names += ["attend_quantised q4_0 kvarn7 bf16 64 *"]
     require_success("warmslot", "doctor", "--compile-for", "sm_80", "sm_89", "sm_90", "sm_120", "--kernels", *names)
 

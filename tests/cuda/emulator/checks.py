@@ -43,9 +43,8 @@ def test_a_decoder_matches_its_reference():
     decoder.matches_reference(CUDA, SHAPE, 66)
 
 
-@pytest.mark.parametrize("kind", ["q8_z", "q4_z", "nvfp4", "fp8"])
-def test_the_layouts_of_quantised_safetensors(kind):
-    operations.matmul(CUDA, [(kind, 19)], 64, [2])
+def test_a_matmul_with_a_codebook_and_parts_of_superblocks():
+    operations.matmul(CUDA, [("iq1_m", 19)], 512, [9])
 
 
 def test_act_order_and_row_factors():
@@ -104,9 +103,9 @@ def test_experts_in_both_tiles():
     moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_gelu=True), [2])
 
 
-@pytest.mark.parametrize("kind", ["q5_1", "iq4_nl", "q3_h"])
+@pytest.mark.parametrize("kind", ["q5_1", "mxfp4", "nvfp4", "q8_z", "fp8", "q5_k", "iq4_xs", "iq3_xxs"])
 def test_each_way_to_unpack(kind):
-    operations.embed(CUDA, kind, 32)
+    operations.embed(CUDA, kind, 256)
 
 
 def test_fast_prefill(monkeypatch):
