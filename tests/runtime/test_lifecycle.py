@@ -24,7 +24,7 @@ from warmslot.actors.ray_host import local_ray
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.errors import GenerationError, StartupError
 from warmslot.kernels.errors import DeviceLostError
-from warmslot.models.quant.derived import with_rows
+from warmslot.models.derived_weights import with_rows
 from warmslot.settings import DiskSettings
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.models.decoder import build_blocks, build_halves
+from warmslot.models.derived_weights import half_of_columns
 from warmslot.models.graph import Graph, TensorInfo
-from warmslot.models.quant.derived import half_of_columns
 from warmslot.models.spec import ModelSpec, ModelWeights
 
 

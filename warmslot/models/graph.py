@@ -9,7 +9,7 @@ import numpy as np
 from warmslot.kernels import ops
 from warmslot.kernels.ops import Buffer, Op, Vector
 from warmslot.kernels.weights import Weight
-from warmslot.models.quant.derived import with_rows
+from warmslot.models.derived_weights import with_rows
 from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
 _NO_MATRIX = Weight("f32", 0, 0, lambda: np.zeros((0, 0), np.uint8))

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from warmslot.errors import OnlyDraftsError, StartupError
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.assistant import read_assistant
+from warmslot.models.derived_weights import with_rows
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate, locate_head
 from warmslot.models.overrides import Overrides
-from warmslot.models.quant.derived import with_rows
 from warmslot.models.reading import NoHeadError, read_head, read_model
 from warmslot.models.spec import ModelWeights
 from warmslot.settings import DeviceSettings
