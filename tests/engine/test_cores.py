@@ -27,6 +27,7 @@ def arm(capacity):
 @pytest.fixture(autouse=True)
 def nothing_known(tmp_path, monkeypatch):
     monkeypatch.setattr(cores, "DEVICES", tmp_path)
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", dict)
     monkeypatch.setattr(machine, "PROC", tmp_path)
     monkeypatch.setattr(darwin, "sysctl", lambda name: b"")
 
@@ -77,6 +78,12 @@ def macos(monkeypatch):
 def test_linux_gives_threads_to_the_cores_that_gain(linux, kinds, threads, placement):
     linux(kinds)
     assert machine.usable_cores() == threads and place(threads) == placement
+
+
+def test_the_wider_efficiency_cores_of_newer_intels_get_threads(linux, monkeypatch):
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"avxvnniint8": True})
+    linux([PLAIN] * 6 + [INTEL_E] * 8 + [INTEL_LOW_POWER] * 2)
+    assert machine.usable_cores() == 14 and place(14) == Placement([[cpu] for cpu in range(14)], True)
 
 
 @pytest.mark.parametrize(("allowed", "threads"), [([0, 1, 2, 3], 2), ([4, 5, 6], 3), ([0, 4], 1)])

@@ -13,7 +13,7 @@ from warmslot.kernels.cpu.runtime import darwin
 DEVICES = Path("/sys/devices")
 
 # Estimates of a core's speed in vector code, as a share of the fastest kind's, where the system gives none that fits.
-INTEL_EFFICIENCY, INTEL_LOW_POWER = 0.33, 0.15
+INTEL_WIDE_EFFICIENCY, INTEL_EFFICIENCY, INTEL_LOW_POWER = 0.75, 0.33, 0.15
 APPLE_SECOND_LEVEL, APPLE_EFFICIENCY = 0.7, 0.25
 
 EVEN_SPEEDS = 0.85
@@ -78,8 +78,17 @@ def _linux_cores(cpus: list[int]) -> list[Core]:
 def _speed(cpu: int, atoms: set[int]) -> float:
     """`atoms` are Intel's efficiency cores, whose `cpu_capacity` does not tell that their vector units are narrow."""
     if cpu in atoms:
-        return INTEL_EFFICIENCY if (_folder(cpu) / "cache/index3").exists() else INTEL_LOW_POWER
+        if not (_folder(cpu) / "cache/index3").exists():
+            return INTEL_LOW_POWER
+        return INTEL_WIDE_EFFICIENCY if _has_wide_atoms() else INTEL_EFFICIENCY
     return 1 if atoms else int(_read(_folder(cpu) / "cpu_capacity") or 1024)
+
+
+def _has_wide_atoms() -> bool:
+    """Arrow Lake's efficiency cores multiply nearly as fast as its others. AVX-VNNI-INT8 came with them."""
+    from llvmlite.binding import get_host_cpu_features  # here, since it is large and few machines get this far
+
+    return bool(get_host_cpu_features().get("avxvnniint8"))
 
 
 def _apple_cores() -> list[Core]:
