@@ -1,1 +1,1 @@
-"""Checks of ARM and macOS from an x86 Linux host. `make test-arm` runs them, and a plain `pytest` does not."""
+"""Checks of ARM and macOS from an x86 Linux host. Only `make test-arm` runs the files named `check_*.py`."""

@@ -5,7 +5,7 @@ import pytest
 from tests.arm import sysroot
 from tests.arm.emulator import Emulator
 
-CPUS = {"portable": "cortex-a72"}
+CPUS = {"portable": "cortex-a72", "neon-dotprod": "neoverse-n1", "neon-i8mm": "max,sve=off,pauth=off"}
 """For each instruction set, a CPU of qemu's that has it and nothing better."""
 
 

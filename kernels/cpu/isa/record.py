@@ -30,6 +30,14 @@ class Tuning(NamedTuple):
     attention_tile: tuple[int, int]  # the queries and the vectors of a tile over float KV
     code_tile: tuple[int, int]  # the queries and the lanes of a register, in a tile over quantised KV
     strip_vectors: int  # in a strip of a delta-net's state
+    row_vectors: int = 2  # in the tile of a matmul of one row, which also unpacks its weights in the registers
+
+
+class Interleaved(NamedTuple):
+    """Another `dots` for many rows, which needs each two quads of the weights rearranged as they are unpacked."""
+
+    arrange: Callable[[Emitter, Value, Value], list[Value]]
+    dots: Dots
 
 
 class InstructionSet(NamedTuple):
@@ -41,6 +49,8 @@ class InstructionSet(NamedTuple):
     look_up: Callable[[Emitter, Sequence[int], Value], Value]  # replaces each byte, below 16, by its entry in a table
     has_short_sums: bool = False  # `dots` adds in 16 bits, since widening would cost as much as multiplying
     takes_signed: bool = False  # `dots` takes the weights' bytes as signed, and not as unsigned
+    shifts_bytes: bool = False  # it can shift each byte on its own, which often saves a mask
+    interleaved: Interleaved | None = None
 
 
 def quad_by_quad(add: Add) -> Dots:

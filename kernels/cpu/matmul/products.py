@@ -50,7 +50,8 @@ def _add_fma(e: Emitter, total: Value, a: Value, b: Value) -> None:
 
 
 def _dots(e: Emitter, tile: Tile, chunk: Value, chain: range, inputs: list[Value], starts: list[Value] | None) -> Cells:
-    return ISA.dots(e, lambda quad: tile.read("quads", quad, chunk), chain, inputs, starts)
+    dots = ISA.interleaved.dots if ISA.interleaved and isinstance(tile.weights[0], UnpackedBlock) else ISA.dots
+    return dots(e, lambda quad: tile.read("quads", quad, chunk), chain, inputs, starts)
 
 
 def _add_floats(e: Emitter, tile: Tile) -> None:

@@ -75,7 +75,9 @@ def rounding_for(kind: WeightType) -> Rounding | None:
         return None
     layout = LAYOUTS[kind]
     levels = layout.levels.astype(int)
-    bias = (-128 if levels.max() > 127 else 0) if ISA.takes_signed else -int(levels.min())
+    bias = -int(levels.min())
+    if ISA.takes_signed and (layout.table or layout.code_bits == 8):  # shorter codes are signed bytes as they stand
+        bias = -128 if levels.max() > 127 else 0
     is_grouped = ISA.has_short_sums and 2 * int(np.ptp(levels)) > LARGEST_LEVEL_SUM
     columns = BLOCK if is_grouped else layout.columns
     chain_quads = scale_quads = layout.columns // layout.groups // 4

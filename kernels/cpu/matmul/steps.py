@@ -59,7 +59,8 @@ class _Step:
         self._block_vectors = sum(unpacked_parts(kind).values())
 
     def add_one_row(self) -> None:
-        self._add_tile(I64(0), 1, range(PANEL_VECTORS))
+        for first in range(0, PANEL_VECTORS, TUNING.row_vectors):
+            self._add_tile(I64(0), 1, range(first, first + TUNING.row_vectors))
 
     def add_rows(self) -> None:
         e, b = self._e, self._e.b
@@ -115,7 +116,7 @@ class _Step:
         ahead, count = b.load(self._ahead), b.mul(given.share, I64(height))
         with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
             for stream in range(TUNING.streams):
-                e.prefetch(e.at(ahead, given.apart, stream), offset)
+                e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=True)
         b.store(e.at(ahead, count), self._ahead)
 
     def _merge(self, totals: Cells, sums: Value) -> None:

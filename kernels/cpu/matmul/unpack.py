@@ -45,7 +45,7 @@ def unpacked_parts(kind: WeightType) -> dict[Part, int]:
     if not rounding:
         return {"floats": BLOCK} if kind in LAYOUTS else {}
     layout = LAYOUTS[kind]
-    parts: dict[Part, int] = {"quads": layout.columns // 4 if layout.code_bits < 8 else 0}
+    parts: dict[Part, int] = {"quads": layout.columns // 4 if layout.code_bits < 8 or ISA.interleaved else 0}
     if rounding.columns == SUPERBLOCK:
         parts |= {"sub_scales": layout.groups, "sub_offset_pairs": layout.groups // 2 * layout.has_offsets, "scales": 1}
     else:
@@ -164,15 +164,17 @@ class PackedBlock:
 
     def _bits(self, places: Addresses, targets: Addresses) -> Value:
         """Collects bits of each row in its lane."""
-        b = self._e.b
+        b, masks = self._e.b, moves(places, targets)
+        in_bytes = ISA.shifts_bytes and all(_stays_in_bytes(shift, mask) for (_, _, shift), mask in masks.items())
+        kind, part = (vector(I8, VECTOR_BYTES), 0xFF) if in_bytes else (INTS, -1)
         parts = [
-            b.and_(self._shifted(b.zext(self._unit(unit), INTS), shift), constant(INTS, mask))
-            for (unit, _, shift), mask in moves(places, targets).items()
+            b.and_(self._shifted(b.bitcast(b.zext(self._unit(unit), INTS), kind), shift), constant(kind, mask & part))
+            for (unit, _, shift), mask in masks.items()
         ]
-        return reduce(b.or_, parts, INTS(None))
+        return b.bitcast(reduce(b.or_, parts, kind(None)), INTS)
 
     def _shifted(self, words: Value, left: int) -> Value:
-        return (self._e.b.shl if left > 0 else self._e.b.lshr)(words, constant(INTS, abs(left)))
+        return (self._e.b.shl if left > 0 else self._e.b.lshr)(words, constant(words.type, abs(left)))
 
     def _look_up_codes(self, quad: int) -> Value:
         """Returns the codes of a codebook type: three bits from an entry, and the sign."""
@@ -230,7 +232,13 @@ class UnpackedBlock:
         for some in np.array_split(range(len(vectors)), packing_of(self._kind).columns // BLOCK):
             prefetch()
             for part, index in (vectors[each] for each in some):
-                self._e.store(self._packed.read(part, index), self._place(part, index))
+                self._e.store(self._unpacked(part, index), self._place(part, index))
+
+    def _unpacked(self, part: Part, index: int) -> Value:
+        if part == "quads" and ISA.interleaved:
+            pair = (self._packed.read(part, index - index % 2 + i) for i in (0, 1))
+            return ISA.interleaved.arrange(self._e, *pair)[index % 2]
+        return self._packed.read(part, index)
 
     def chunks(self) -> Iterator[Value]:
         count = packing_of(self._kind).columns // BLOCK
@@ -245,6 +253,11 @@ class UnpackedBlock:
     def _place(self, part: Part, index: int) -> Value:
         parts = unpacked_parts(self._kind)
         return self._e.at(self._room, sum([*parts.values()][: [*parts].index(part)]) + index, VECTOR_BYTES)
+
+
+def _stays_in_bytes(left: int, mask: int) -> bool:
+    """Tells whether a move does the same in each byte of a word, and takes no bit from another byte."""
+    return mask == (mask & 0xFF & (0xFF << left if left > 0 else 0xFF >> -left)) * _EACH_BYTE
 
 
 def _per_chunk(kind: WeightType, part: Part) -> int:
