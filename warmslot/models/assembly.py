@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from warmslot.errors import StartupError
-from warmslot.kernels.weights import BLOCK, QUANTISED, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
 from warmslot.models.quant import Scheme, is_supported, unpacking_of, unsupported
@@ -18,7 +18,8 @@ Tensors = Mapping[str, Tensor]  # under GGUF's names
 _SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids")
 """--quantize leaves these small matrices alone, because they choose experts, clusters and how fast a state forgets."""
 
-_IN_PLAIN_ORDER = ("token_embd", "eh_proj")  # one is looked up, and the other is multiplied in halves
+_IN_HALVES = "blk.0.nextn.eh_proj.weight"  # each half of its columns multiplies another input
+_IN_PLAIN_ORDER = ("token_embd", _IN_HALVES)  # embeddings are looked up
 
 
 def check_spec(spec: ModelSpec) -> None:
@@ -83,6 +84,8 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
     types = {name: unpacking_of(tensor.type).layout for name, tensor in matrices.items()}
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
+    if (layout := LAYOUTS.get(types.get(_IN_HALVES, "f32"))) and spec.hidden_size % layout.columns:
+        types[_IN_HALVES] = "f32"  # the halves would end inside a block
     return ModelWeights(
         spec,
         {name: StoredWeight.of(tensor, types[name]) for name, tensor in matrices.items()},
@@ -91,9 +94,9 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
 
 
 def log_widening(weights: ModelWeights) -> None:
-    """Logs the memory that is lost to types which load in a wider layout than the file's."""
+    """Logs the memory that is lost to GGUF's matrices which load in a wider layout than the file's."""
     stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
-    if not (widened := [matrix for matrix in stored if unpacking_of(matrix.tensor.type).is_widened]):
+    if not (widened := [matrix for matrix in stored if matrix.rows * matrix.blocks_bytes > matrix.tensor.nbytes]):
         return
     counts = Counter((matrix.tensor.type.name, matrix.type) for matrix in widened)
     in_file, in_memory = sum(m.tensor.nbytes for m in widened), sum(m.nbytes for m in widened)
@@ -123,10 +126,10 @@ def _quantised_types(matrices: Tensors, stored: dict[str, WeightType], quantize:
         name: kind for name, kind in stored.items() if kind != "mxfp4" and not any(s in name for s in _SENSITIVE)
     }
     main_type = max(counts, key=counts.__getitem__) if (counts := Counter(eligible.values())) else quantize
-    if main_type in QUANTISED and main_type != quantize:
+    if main_type in LAYOUTS and main_type != quantize:
         found = next(matrices[name].type.name for name, kind in eligible.items() if kind == main_type)
         raise StartupError(f"--quantize {quantize} needs F32, F16 or BF16 weights, and these are {found}")
     wanted = dict.fromkeys(eligible, quantize)
     # The output matrix keeps 8 bits, because its rounding errors reach the logits undamped.
     wanted["output.weight" if "output.weight" in stored else "token_embd.weight"] = "q8_0"
-    return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in QUANTISED}
+    return {name: kind for name, kind in wanted.items() if name in stored and stored[name] not in LAYOUTS}
