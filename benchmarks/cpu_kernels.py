@@ -4,6 +4,7 @@ import argparse
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,22 +14,19 @@ from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
-from warmslot.kernels.weights import BLOCK_BYTES, Weight
+from warmslot.kernels.layouts import LAYOUTS, WeightType
+from warmslot.kernels.reference.comparisons.backend import random_weight
+from warmslot.kernels.weights import Weight
 
 _PREFILL_ROWS, _BATCH_ROWS, _PASSES = 128, 4, 5
 _HIDDEN, _NO_STATE = 2048, KvShape.uniform(1, 1, 16)
+_DISTINCT_ROWS = 256
 _rng = np.random.default_rng(0)
 
 
 def _weight(kind: WeightType, rows: int, columns: int) -> Weight:
-    blocks = _rng.integers(256, size=(columns // BLOCK, BLOCK_BYTES[kind]), dtype=np.uint8)
-    if kind in LAYOUTS:
-        fields = blocks.view(LAYOUTS[kind].record)
-        fields["scales"] = fields["offsets"] = 1e-3
-    else:
-        blocks[:, :2].view(np.float16)[:] = 1e-3
-    return Weight(kind, rows, columns, lambda: np.broadcast_to(blocks.reshape(-1), (rows, blocks.size)))
+    some = random_weight(_rng, kind, _DISTINCT_ROWS, columns)
+    return replace(some, rows=rows, read=lambda: np.tile(some.read(), (rows // _DISTINCT_ROWS, 1)))
 
 
 def _seconds(op_list: Sequence[ops.Op], inputs: list[ops.Buffer], kv: KvShape, threads: int) -> Iterator[float]:
@@ -92,7 +90,7 @@ if __name__ == "__main__":
     print("|---|---|---|---|")
     for name in arguments.kernels:
         if name == "experts":
-            _experts("q4_1", arguments.threads)
+            _experts("q4_k", arguments.threads)
         elif name == "delta-net":
             _delta_net(arguments.threads)
         else:

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from warmslot.bench.endpoint import BenchError
-from warmslot.kernels.cpu.isa.features import ISA
+from warmslot.kernels.cpu.isa.choice import ISA
 
 VERSION = 1
 OURS = "Warmslot"
@@ -59,7 +59,7 @@ def read_results(path: Path) -> Results:
 def add_result(path: Path, section: str, name: str, figures: dict[str, Any], threads: int) -> None:
     """Replaces an earlier entry of that name. Writing each entry at once lets an interrupted run keep what it has."""
     results = read_results(path)
-    setup = f"commit {_commit()}, {_cpu_name()} ({ISA}), {threads} threads"
+    setup = f"commit {_commit()}, {_cpu_name()} ({ISA.name}), {threads} threads"
     results.setdefault(section, {})[name] = {"setup": setup, "figures": figures}
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps({"version": VERSION, "sections": results}, indent=1))

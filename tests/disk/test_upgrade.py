@@ -171,7 +171,6 @@ def test_a_namespace_is_forgotten_with_its_last_page(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(NUMERICS_VERSION == 2, reason="the CPU still computes the bits of the release")
 @pytest.mark.parametrize(("name", "slot_file_version"), [("dense", 1), ("hybrid", 2)])
 def test_a_server_recomputes_what_the_release_stored_and_evicts_it_first(released, tmp_path, name, slot_file_version):
     assert (released / f"{name}.bin").read_bytes()[8] == slot_file_version

@@ -18,7 +18,8 @@ from warmslot.kernels.reference.runner import ReferenceRunner
 KV, ROWS = KvShape.uniform(1, 1, 16), 150
 CASES = {
     "plain": (("q4_0", "q4_0", "q8_0"), 7, 3, {}),
-    "mixed": (("q5_1", "iq4_nl", "q6_h"), 256, 8, {"renormalises": False}),
+    "mixed": (("q5_1", "iq4_nl", "nvfp4"), 256, 8, {"renormalises": False}),
+    "superblocks": (("q4_k", "iq2_xxs", "q6_k"), 5, 2, {}, 256, 512),
     "clamped": (("f16", "q8_0", "f16"), 4, 4, {"limit": 0.7, "alpha": 1.702}),
     "one": (("f32", "f32", "f32"), 19, 1, {"renormalises": False}),
 }
