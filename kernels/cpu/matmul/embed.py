@@ -7,14 +7,15 @@ from numba import types
 from numba.extending import overload
 
 from warmslot.kernels.cpu.isa.choice import ISA
-from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I8, I64, LANES, Emitter, Value, constant, vector
+from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I8, I64, LANES, SHORTS, Emitter, Value, constant, vector
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
-from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
+from warmslot.kernels.cpu.matmul.codebooks import packed_block
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, QUADS, packing_of
 from warmslot.kernels.cpu.matmul.panels import Panels
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
-from warmslot.kernels.cpu.matmul.unpack import PackedBlock
+from warmslot.kernels.cpu.matmul.unpack import PackedBlock, per_chunk, unpacked_parts
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Bytes, Floats, Ints, Kernel, Rows, Work
-from warmslot.kernels.layouts import BLOCK, LAYOUTS, SUPERBLOCK, WeightType
+from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 
 
 def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
@@ -27,26 +28,35 @@ def embed_kernel(table: Panels, **arguments: Argument) -> BoundKernel:
 def _dequantise(kind: WeightType, e: Emitter, operands: Value) -> None:
     """Writes one row of a panel's block as floats."""
     b, (start, codebook, row, out), rounding = e.b, operands, rounding_for(kind)
-    block, lane = PackedBlock(e, kind, start, codebook, b.and_(row, I64(-LANES))), b.and_(row, I64(LANES - 1))
+    block, lane = packed_block(e, kind, start, codebook, b.and_(row, I64(-LANES))), b.and_(row, I64(LANES - 1))
     if not rounding:
         for column in range(BLOCK):
             e.store(b.extract_element(block.floats(column), lane), out, 4 * column)
         return
     layout, floats = LAYOUTS[kind], vector(F32, 4)
     bias = constant(floats, 0 if layout.zero_points else rounding.bias)  # the offset has it otherwise
-    for group in range(layout.groups):
-        scales, offsets = block.scales(group * (rounding.columns == BLOCK)), constant(FLOATS, -0.0)
-        if rounding.columns == SUPERBLOCK:
-            scales = b.fmul(scales, b.sitofp(block.integers("sub_scales", group), FLOATS))
-        if layout.has_offsets:
-            offsets = block.offsets(0)
-        if layout.sub_offsets:
-            offsets = b.fmul(offsets, b.sitofp(block.integers("sub_offsets", group), FLOATS))
-        scale, offset = (e.splat(b.extract_element(each, lane), 4) for each in (scales, offsets))
-        for quad in range(group * rounding.scale_quads, (group + 1) * rounding.scale_quads):
-            stored = b.bitcast(b.extract_element(block.quads(quad), lane), vector(I8, 4))
-            levels = b.fsub((b.sitofp if ISA.takes_signed else b.uitofp)(stored, floats), bias)
-            e.store(b.fadd(b.fmul(scale, levels), offset), out, 16 * quad)
+    for chunk in block.chunks():
+        for group in range(QUADS // rounding.scale_quads):
+            factors = _scales_and_offsets(e, kind, block, chunk, group)
+            scale, offset = (e.splat(b.extract_element(each, lane), 4) for each in factors)
+            for quad in range(group * rounding.scale_quads, (group + 1) * rounding.scale_quads):
+                stored = b.bitcast(b.extract_element(block.read("quads", quad, chunk), lane), vector(I8, 4))
+                levels = b.fsub((b.sitofp if ISA.takes_signed else b.uitofp)(stored, floats), bias)
+                e.store(b.fadd(b.fmul(scale, levels), offset), e.at(out, chunk, 4 * BLOCK), 16 * quad)
+
+
+def _scales_and_offsets(e: Emitter, kind: WeightType, block: PackedBlock, chunk: Value, group: int) -> list[Value]:
+    b, layout = e.b, LAYOUTS[kind]
+    if "sub_scales" in unpacked_parts(kind):
+        sub_scales = b.trunc(block.read("sub_scales", group, chunk), SHORTS)
+        scales = b.fmul(block.scales(0), b.sitofp(sub_scales, FLOATS))
+    else:
+        scales = block.read("scales", group, chunk)
+    offsets = block.offsets(0) if layout.has_offsets else constant(FLOATS, -0.0)
+    if layout.sub_offsets:
+        sub_offsets = block.integers("sub_offsets", chunk * per_chunk(kind, "sub_scales") + group)
+        offsets = b.fmul(offsets, b.sitofp(sub_offsets, FLOATS))
+    return [scales, offsets]
 
 
 def _read_block(kind: str, operands: Any) -> None:

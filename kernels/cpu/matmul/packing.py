@@ -20,6 +20,9 @@ PANEL_VECTORS = PANEL_ROWS // LANES
 QUADS = BLOCK // 4
 """A lane multiplies four columns at once, and a *chunk* of 32 columns has this many such quads."""
 
+SIGN_BITS = np.arange(4)[:, None] + np.array([0, 8, 16, 24, 4, 12, 20, 28])
+"""The bit of a word for each sign of a chunk's four runs of 8 columns. A shift puts a run's on top of 4-bit codes."""
+
 _FIELDS = ("scales", "offsets", "zero_points", "entries", "sub_scales", "sub_offsets", "signs", "codes")
 
 
@@ -55,6 +58,9 @@ def packing_of(kind: WeightType) -> Packing:
     for name, field in fields.items():
         if name in ("scales", "offsets", "zero_points") or kind not in INTEGER_TYPES:
             places[name] = new_units(field.count, field.width // 8)
+        elif name == "entries":  # the even and the odd ones fill the two halves of the same words
+            halves = new_units(field.bits.size // 32).reshape(-1, 2, 16).swapaxes(0, 1)
+            places[name] = halves.reshape(2, -1, field.width).swapaxes(0, 1).reshape(field.bits.shape)
         elif name != "codes" and field.count <= columns // 4:
             small[name] = field
     # The small integers follow each other without gaps, and their last unit may be half a word.
@@ -64,9 +70,8 @@ def packing_of(kind: WeightType) -> Packing:
         unit_bytes[-1] = 2
     for name, field in small.items():
         places[name], free = free[: field.bits.size].reshape(field.bits.shape), free[field.bits.size :]
-    if "signs" in fields and "signs" not in places:  # a byte has the same sign of each of 8 runs of 8 columns
-        words = new_units(fields["signs"].count // 32)
-        places["signs"] = words.reshape(columns // 64, -1, 8).swapaxes(1, 2).reshape(-1, 1)
+    if "signs" in fields and "signs" not in places:
+        places["signs"] = _signs(new_units(fields["signs"].count // 32))
     if "codes" in fields and "codes" not in places:
         places["codes"] = np.concatenate([_quads(new_units(fields["codes"].width)) for _ in range(columns // BLOCK)])
     return Packing(columns, fields, places, unit_bytes)
@@ -81,6 +86,13 @@ def _quads(words: Addresses) -> Addresses:
     whole = 8 - 8 % width
     in_first_bytes = np.concatenate([words[:, :whole].ravel(), words[:, whole:8].ravel()]).reshape(QUADS, 1, width)
     return (in_first_bytes + 8 * np.arange(4)[:, None]).reshape(BLOCK, width)
+
+
+def _signs(words: Addresses) -> Addresses:
+    """Gives each chunk a word. If the eighth signs are not stored, the last chunk takes their places in the others."""
+    stored = len(words)
+    places = words[:, SIGN_BITS[:, :stored]].reshape(-1, 1)
+    return np.concatenate([places, words[:, SIGN_BITS[:, stored:]].swapaxes(0, 1).reshape(-1, 1)])
 
 
 def moves(sources: Addresses, targets: Addresses) -> dict[tuple[int, int, int], int]:

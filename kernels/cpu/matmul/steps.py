@@ -10,6 +10,7 @@ from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import FLOATS, I64, LANES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.record import Cells
 from warmslot.kernels.cpu.isa.simd import MEMORY, operation
+from warmslot.kernels.cpu.matmul.codebooks import packed_block
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.products import Tile, add_products
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
@@ -59,8 +60,9 @@ class _Step:
         self._block_vectors = sum(unpacked_parts(kind).values())
 
     def add_one_row(self) -> None:
-        for first in range(0, PANEL_VECTORS, TUNING.row_vectors):
-            self._add_tile(I64(0), 1, range(first, first + TUNING.row_vectors))
+        at_once = 1 if "entries" in self._packing.fields else TUNING.row_vectors
+        for first in range(0, PANEL_VECTORS, at_once):
+            self._add_tile(I64(0), 1, range(first, first + at_once))
 
     def add_rows(self) -> None:
         e, b = self._e, self._e.b
@@ -85,7 +87,7 @@ class _Step:
         e, given = self._e, self._given
         first_row = LANES * v if isinstance(v, int) else e.b.mul(v, I64(LANES))
         start = e.at(given.weights, block, self._packing.block_bytes)
-        return PackedBlock(e, self._kind, start, given.codebook, first_row)
+        return packed_block(e, self._kind, start, given.codebook, first_row)
 
     def _unpacked(self, block: Value, v: Value) -> UnpackedBlock:
         e, size = self._e, self._block_vectors * VECTOR_BYTES
@@ -108,12 +110,12 @@ class _Step:
             weights = [(self._unpacked if self._room else self._packed)(block, v) for v in vectors]
             prefetch = (lambda: None) if vectors.start else (lambda: self._prefetch(height))
             add_products(e, rounding, Tile(weights, inputs, totals, prefetch))
-        self._merge(totals, e.at(e.at(given.sums, row, 4 * STACK_FLOATS), vectors.start * VECTOR_BYTES))
+        self._merge(totals, e.at(e.at(given.sums, row, 4 * STACK_FLOATS), vectors.start, VECTOR_BYTES))
 
-    def _prefetch(self, height: int) -> None:
+    def _prefetch(self, turns: int) -> None:
         """Tiles take turns to prefetch, so that the waiting is spread over all their arithmetic."""
         e, b, given = self._e, self._e.b, self._given
-        ahead, count = b.load(self._ahead), b.mul(given.share, I64(height))
+        ahead, count = b.load(self._ahead), b.mul(given.share, I64(turns))
         with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
             for stream in range(TUNING.streams):
                 e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=True)

@@ -16,8 +16,6 @@ from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.isa.emit import (
     FLOATS,
     I8,
-    I32,
-    I64,
     INTS,
     ROUNDER,
     SHORTS,
@@ -27,7 +25,7 @@ from warmslot.kernels.cpu.isa.emit import (
     constant,
     vector,
 )
-from warmslot.kernels.cpu.matmul.packing import QUADS, moves, packing_of
+from warmslot.kernels.cpu.matmul.packing import moves, packing_of
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, SUPERBLOCK, WeightType
 
@@ -56,17 +54,17 @@ def unpacked_parts(kind: WeightType) -> dict[Part, int]:
 class PackedBlock:
     """Reads the rows from `first_row` on. It loads each unit once, so no read may lie in a branch."""
 
-    def __init__(self, e: Emitter, kind: WeightType, block: Value, codebook: Value, first_row: Value) -> None:
-        self._e, self._kind, self._block, self._codebook, self._first_row = e, kind, block, codebook, first_row
+    def __init__(self, e: Emitter, kind: WeightType, block: Value, first_row: Value) -> None:
+        self._e, self._kind, self._block, self._first_row = e, kind, block, first_row
         self._packing, self._rounding = packing_of(kind), rounding_for(kind)
-        self._unit, self._signs = cache(self._load_unit), cache(self._load_signs)
+        self._unit = cache(self._load_unit)
 
-    def chunks(self) -> Iterator[int]:
+    def chunks(self) -> Iterator[Value]:
         return iter(range(self._packing.columns // BLOCK))
 
-    def read(self, part: Part, index: int, chunk: int = 0) -> Value:
+    def read(self, part: Part, index: int, chunk: Value = 0) -> Value:
         """`index` counts from the chunk's first vector of that part."""
-        return getattr(self, part)(index + (chunk and chunk * _per_chunk(self._kind, part)))
+        return getattr(self, part)(index + (chunk and chunk * per_chunk(self._kind, part)))
 
     def floats(self, column: int) -> Value:
         stored = self._value("codes", column)
@@ -76,12 +74,11 @@ class PackedBlock:
 
     def quads(self, quad: int) -> Value:
         """Returns the levels of four columns plus their bias, as the bytes of each lane."""
+        places = self._packing.places["codes"][4 * quad : 4 * quad + 4]
+        return self._levels(self._bits(places, _BYTE_STARTS[:, None] + np.arange(places.shape[1])))
+
+    def _levels(self, codes: Value) -> Value:
         e, layout, bias = self._e, LAYOUTS[self._kind], self._bias
-        if layout.codes:
-            places = self._packing.places["codes"][4 * quad : 4 * quad + 4]
-            codes = self._bits(places, _BYTE_STARTS[:, None] + np.arange(layout.code_bits))
-        else:
-            codes = self._look_up_codes(quad)
         if layout.table:
             return ISA.look_up(e, [(level + bias) % 256 for level in layout.table], codes)
         if layout.code_bits == 8:  # `repack.py` has moved them by their bias
@@ -176,48 +173,6 @@ class PackedBlock:
     def _shifted(self, words: Value, left: int) -> Value:
         return (self._e.b.shl if left > 0 else self._e.b.lshr)(words, constant(words.type, abs(left)))
 
-    def _look_up_codes(self, quad: int) -> Value:
-        """Returns the codes of a codebook type: three bits from an entry, and the sign."""
-        b, fields, quads = self._e.b, self._packing.fields, self._packing.columns // 4
-        entry, half = divmod(quad, quads // fields["entries"].count)
-        sizes = self._e.load(INTS, self._entries, entry * VECTOR_BYTES)
-        if fields["entries"].count < quads:
-            sizes = b.and_(self._shifted(sizes, -4 * half), constant(INTS, 7 * _EACH_BYTE))
-        if fields["signs"].count < quads:
-            signs = b.neg(self.integers("signs", quad * fields["signs"].count // quads))
-        else:
-            signs = self._shifted(self._signs(quad // (2 * QUADS))[quad % 2], 3 - quad // 2 % 8)
-        return b.or_(sizes, b.and_(signs, constant(INTS, 8 * _EACH_BYTE)))
-
-    @cached_property
-    def _entries(self) -> Value:
-        """The block's entries of the codebook, on the stack. Scalar loads, two at a time, beat a gather instruction."""
-        e, b, count = self._e, self._e.b, self._packing.fields["entries"].count
-        room = e.stack_vectors(count)
-        for index in range(count):
-            e.store(self.integers("entries", index), room, index * VECTOR_BYTES)
-        for index in e.loop(count):
-            lanes = e.opaque(e.at(room, index, VECTOR_BYTES))
-            for offset in range(0, VECTOR_BYTES, 8):
-                pair = e.load(I64, lanes, offset)
-                numbers = b.and_(pair, I64(2**32 - 1)), b.lshr(pair, I64(32))
-                low, high = (b.zext(e.load(I32, e.at(self._codebook, each, 4)), I64) for each in numbers)
-                e.store(b.or_(low, b.shl(high, I64(32))), lanes, offset)
-        return room
-
-    def _load_signs(self, run: int) -> tuple[Value, Value]:
-        """Returns the signs of 64 columns. Bit n of the two words' bytes belongs to the columns from 8 n on."""
-        b = self._e.b
-        places = self._packing.places["signs"].reshape(self._packing.columns // 64, 8, -1)[run]
-        targets = np.arange(8)[:, None] + _BYTE_STARTS
-        first, second = self._bits(places[:, :4], targets), self._bits(places[:, 4:], targets[:, : places.shape[1] - 4])
-        if LAYOUTS[self._kind].has_parity:
-            parity = b.xor(first, second)
-            for distance in 16, 8:
-                parity = b.xor(parity, self._shifted(parity, distance))
-            second = b.or_(second, b.and_(parity, constant(INTS, 0xFF << 24)))
-        return first, second
-
 
 class UnpackedBlock:
     """Reads a block from `room`, where its parts follow each other. The parts that are not there come from `packed`."""
@@ -227,18 +182,14 @@ class UnpackedBlock:
 
     def fill(self, prefetch: Callable[[], None]) -> None:
         """Calls `prefetch` once for each chunk."""
-        counts = unpacked_parts(self._kind).items()
-        vectors = [(part, index) for part, count in counts for index in range(count)]
-        for some in np.array_split(range(len(vectors)), packing_of(self._kind).columns // BLOCK):
+        for chunk in self._packed.chunks():
             prefetch()
-            for part, index in (vectors[each] for each in some):
-                self._e.store(self._unpacked(part, index), self._place(part, index))
-
-    def _unpacked(self, part: Part, index: int) -> Value:
-        if part == "quads" and ISA.interleaved:
-            pair = (self._packed.read(part, index - index % 2 + i) for i in (0, 1))
-            return ISA.interleaved.arrange(self._e, *pair)[index % 2]
-        return self._packed.read(part, index)
+            for part in unpacked_parts(self._kind):
+                for index in range(per_chunk(self._kind, part)):
+                    self._e.store(self._unpacked(part, index, chunk), self._place(part, index, chunk))
+        for part, count in unpacked_parts(self._kind).items():
+            for index in range(0 if per_chunk(self._kind, part) else count):
+                self._e.store(self._packed.read(part, index), self._place(part, index, 0))
 
     def chunks(self) -> Iterator[Value]:
         count = packing_of(self._kind).columns // BLOCK
@@ -247,12 +198,19 @@ class UnpackedBlock:
     def read(self, part: Part, index: int, chunk: Value = 0) -> Value:
         if part not in unpacked_parts(self._kind):
             return self._packed.read(part, index, chunk)
-        place = self._e.at(self._place(part, index), chunk, _per_chunk(self._kind, part) * VECTOR_BYTES)
-        return self._e.load(INTS if part in ("quads", "sub_scales", "sub_offset_pairs") else FLOATS, place)
+        kind = INTS if part in ("quads", "sub_scales", "sub_offset_pairs") else FLOATS
+        return self._e.load(kind, self._place(part, index, chunk))
 
-    def _place(self, part: Part, index: int) -> Value:
-        parts = unpacked_parts(self._kind)
-        return self._e.at(self._room, sum([*parts.values()][: [*parts].index(part)]) + index, VECTOR_BYTES)
+    def _unpacked(self, part: Part, index: int, chunk: Value) -> Value:
+        if part == "quads" and ISA.interleaved:
+            pair = (self._packed.read(part, index - index % 2 + i, chunk) for i in (0, 1))
+            return ISA.interleaved.arrange(self._e, *pair)[index % 2]
+        return self._packed.read(part, index, chunk)
+
+    def _place(self, part: Part, index: int, chunk: Value) -> Value:
+        e, parts = self._e, unpacked_parts(self._kind)
+        first = e.at(self._room, sum([*parts.values()][: [*parts].index(part)]) + index, VECTOR_BYTES)
+        return e.at(first, chunk, per_chunk(self._kind, part) * VECTOR_BYTES)
 
 
 def _stays_in_bytes(left: int, mask: int) -> bool:
@@ -260,5 +218,6 @@ def _stays_in_bytes(left: int, mask: int) -> bool:
     return mask == (mask & 0xFF & (0xFF << left if left > 0 else 0xFF >> -left)) * _EACH_BYTE
 
 
-def _per_chunk(kind: WeightType, part: Part) -> int:
+def per_chunk(kind: WeightType, part: Part) -> int:
+    """Returns the number of a part's vectors that belong to each chunk, or 0 if they belong to several."""
     return unpacked_parts(kind)[part] * BLOCK // packing_of(kind).columns
