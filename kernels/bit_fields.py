@@ -51,7 +51,8 @@ class Field:
             byte, shift = np.divmod(self.bits[:, first], 8)
             part = blocks.take(byte, -1) >> shift.astype(np.uint8) & (1 << end - first) - 1
             found |= part.astype(found.dtype) << first
-        return found ^ self._flipped
+        found ^= self._flipped
+        return found
 
     def values(self, blocks: NDArray[np.uint8]) -> NDArray[np.int32]:
         return self.step * self.numbers(blocks).astype(np.int32) - self.zero

@@ -34,12 +34,13 @@ def block_of(kind):
 
 
 def products(weight, values, threads=2):
-    x, out = Buffer(weight.columns), Buffer(weight.rows)
+    x, out, found = Buffer(weight.columns), Buffer(weight.rows), []
     with closing(CpuRunner([ops.Matmul(x, (weight,), out)], ANY_KV, LIMITS, threads)) as cpu:
         for rows in values:
             cpu.write(x, rows)
             cpu.run(rows_of(len(rows)))
-            yield cpu.read(out, len(rows))
+            found.append(cpu.read(out, len(rows)))
+    return found
 
 
 @every_type
@@ -72,11 +73,11 @@ def test_sums_form_a_tree_of_eight_spans(rng, kind, steps):
     """So ranks that hold some of the columns can give the same bits."""
     weight, values = random_weight(rng, kind, 32, 256 * steps), floats(rng, 3, 256 * steps)
     parts = zip(np.split(weight.read(), steps, 1), np.split(values, steps, 1), strict=True)
-    sums = [[*products(Weight(kind, 32, 256, lambda own=own: own), [x], 1)][0] for own, x in parts]
+    sums = [products(Weight(kind, 32, 256, lambda own=own: own), [x], 1)[0] for own, x in parts]
     spans = [reduce(np.add, sums[steps * i // 8 : steps * (i + 1) // 8], np.float32(0)) for i in range(8)]
     while len(spans) > 1:
         spans = [left + right for left, right in zip(spans[::2], spans[1::2], strict=True)]
-    assert [*products(weight, [values])][0].tobytes() == spans[0].tobytes()
+    assert products(weight, [values])[0].tobytes() == spans[0].tobytes()
 
 
 @every_type

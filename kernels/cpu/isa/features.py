@@ -6,9 +6,9 @@ from numba.core.registry import cpu_target
 from warmslot.kernels.cpu.isa.arm_features import arm_features
 
 # numba reads this once, when its target is first used.
-if config.CPU_FEATURES is None and (_optional := arm_features()):  # type: ignore[attr-defined]
+if config.CPU_FEATURES is None and (_optional := arm_features()):
     _flags = [codegen.get_host_cpu_features(), *(f"+{name}" for name in _optional)]
-    config.CPU_FEATURES = ",".join(filter(None, _flags))  # type: ignore[attr-defined]
+    config.CPU_FEATURES = ",".join(filter(None, _flags))
 
 _triple, _cpu_name, _feature_list = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = {feature[1:] for feature in _feature_list.split(",") if feature.startswith("+")}

@@ -44,15 +44,15 @@ def _interleave(e: Emitter, first: Value, second: Value) -> list[Value]:
 
 
 def _matrix_dots(e: Emitter, weights: Quads, quads: range, inputs: list[Value], starts: list[Value] | None) -> Cells:
-    """`smmla` multiplies two rows of input by two of weights, over eight columns. A row that is left over goes twice."""
+    """`smmla` multiplies two rows of input by two of weights, over eight columns. An odd last row goes twice."""
     pairs = [(r, min(r + 1, len(inputs) - 1)) for r in range(0, len(inputs), 2)]
     squares: dict[tuple[int, int, int], Value] = {}
     for quad in quads:
         column = quad % _REGISTER_LANES - quad % 2
         for v, own in enumerate(weights(quad)):
             for r, other in pairs:
-                fours = [_four_quads(e, inputs[row], quad) for row in (r, other)]
-                values = e.shuffle(*fours, [column, column + 1, column + 4, column + 5] * (LANES // _REGISTER_LANES))
+                a, b = (_four_quads(e, inputs[row], quad) for row in (r, other))
+                values = e.shuffle(a, b, [column, column + 1, column + 4, column + 5] * (LANES // _REGISTER_LANES))
                 start = e.shuffle(starts[r], starts[other], [0, 1, LANES, LANES + 1] * 4) if starts else INTS(None)
                 cell, add = (r, v, quad % 2), partial(_multiply, e, "smmla")
                 squares[cell] = e.by_registers(_REGISTER_LANES, add, squares.get(cell, start), values, own)

@@ -24,7 +24,7 @@ STREAMED_ROWS = 8
 """Up to this many rows wait for memory more than for arithmetic, so they read several panels at once."""
 
 AHEAD_BYTES = 4096
-"""A prefetch runs this far ahead of the weights in use."""
+"""One row prefetches this far ahead of the weights in use. Several rows use a whole step at once, and fetch the next."""
 
 TASK_BYTES = 1 << 19
 """The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
@@ -109,7 +109,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
                     for stream in range(streams):
                         own = at(start, stream * gap * panel_bytes), count, codebook
                         top = at(sums, stream * rows * STACK_FLOATS + depth * PANEL_ROWS), merges[step]
-                        ahead = at(start, AHEAD_BYTES + stream * piece)
+                        ahead = at(start, (AHEAD_BYTES if rows == 1 else step_blocks * block_bytes) + stream * piece)
                         apart = gap * panel_bytes if streams > 1 else piece
                         _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, share))
                     depth += 1

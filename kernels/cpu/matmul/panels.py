@@ -72,7 +72,7 @@ def _empty_panels(stack: Stack, room: NDArray[np.uint8]) -> Panels:
     first, count, codebook = stack[0], _panel_count(stack), stack[0].codebook
     factors = np.ones(count * PANEL_ROWS, np.float32) if any(weight.has_factors for weight in stack) else None
     if codebook is not None and codebook.shape[1] == 8:
-        codebook = codebook[:, :4] | codebook[:, 4:] << 4
+        codebook = (codebook[:, :4] | codebook[:, 4:] << 4).astype(np.uint8)
     order = first.read_order() if first.read_order else None
     return Panels(first.type, first.columns, room.reshape(count, -1), factors, order, codebook)
 

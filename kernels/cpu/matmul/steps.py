@@ -118,7 +118,7 @@ class _Step:
         ahead, count = b.load(self._ahead), b.mul(given.share, I64(turns))
         with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
             for stream in range(TUNING.streams):
-                e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=True)
+                e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=not self._room)
         b.store(e.at(ahead, count), self._ahead)
 
     def _merge(self, totals: Cells, sums: Value) -> None:

@@ -48,7 +48,8 @@ def unpacked_parts(kind: WeightType) -> dict[Part, int]:
         parts |= {"sub_scales": layout.groups, "sub_offset_pairs": layout.groups // 2 * layout.has_offsets, "scales": 1}
     else:
         parts |= {"scales": layout.groups, "addends": layout.groups}
-    return {part: count for part, count in (parts | {"offsets": int(layout.has_offsets)}).items() if count}
+    parts["offsets"] = int(layout.has_offsets)
+    return {part: count for part, count in parts.items() if count}
 
 
 class PackedBlock:
