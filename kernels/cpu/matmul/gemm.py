@@ -14,7 +14,7 @@ from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS, merges_of
 from warmslot.kernels.cpu.matmul.steps import STACK_FLOATS, step_product
 from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Longs, Rows, Work
-from warmslot.kernels.layouts import BLOCK, WeightType
+from warmslot.kernels.layouts import WeightType
 
 PASS_ROWS = 192
 """The most rows that pass by a step of weights once it is unpacked. Their sums are on the thread's stack."""
@@ -24,9 +24,9 @@ STREAMED_ROWS = 8
 """Up to this many rows wait for memory more than for arithmetic, so they read several panels at once."""
 
 AHEAD_BYTES = 4096
-"""One row prefetches this far ahead of the weights in use. Several rows use a whole step at once, and fetch the next."""
+"""A prefetch runs at least this far ahead of the weights in use, and at least a step."""
 
-TASK_BYTES = 1 << 19
+TASK_BYTES = 1 << 20
 """The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
 
 
@@ -75,6 +75,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
     """Work units are panels. `x_stride` leads to the next step of a rounded input, or the next row of floats."""
     block_columns, block_bytes, rounding = packing_of(kind).columns, packing_of(kind).block_bytes, rounding_for(kind)
     rounded_bytes, step_blocks = rounding.step_bytes if rounding else 0, STEP_COLUMNS // block_columns
+    chunk_bytes = packing_of(kind).chunk_bytes
 
     def matmul(
         work: Work,
@@ -95,8 +96,8 @@ def matmul_kernel(kind: WeightType) -> Kernel:
         for index in range(passes):
             row = row_count[0] * index // passes
             rows = row_count[0] * (index + 1) // passes - row
-            turns = rows + PANEL_VECTORS * (rows > 1)  # to prefetch; unpacking takes one for each vector
-            share = (block_bytes * BLOCK // block_columns // STREAMS + turns - 1) // turns
+            turns = rows + PANEL_VECTORS  # to prefetch; unpacking takes one for each vector
+            share = (chunk_bytes // STREAMS + turns - 1) // turns
             # Panels that lie `gap` apart take turns step by step. Those that are left over go alone.
             gap = panels // STREAMS if rows <= STREAMED_ROWS else 0
             for turn in range(panels - (STREAMS - 1) * gap):
@@ -109,7 +110,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
                     for stream in range(streams):
                         own = at(start, stream * gap * panel_bytes), count, codebook
                         top = at(sums, stream * rows * STACK_FLOATS + depth * PANEL_ROWS), merges[step]
-                        ahead = at(start, (AHEAD_BYTES if rows == 1 else step_blocks * block_bytes) + stream * piece)
+                        ahead = at(start, max(AHEAD_BYTES, step_blocks * block_bytes) + stream * piece)
                         apart = gap * panel_bytes if streams > 1 else piece
                         _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, share))
                     depth += 1

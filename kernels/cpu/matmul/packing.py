@@ -37,6 +37,10 @@ class Packing(NamedTuple):
         """The size of a block of all the panel's rows."""
         return PANEL_ROWS * sum(self.unit_bytes)
 
+    @property
+    def chunk_bytes(self) -> int:
+        return self.block_bytes * BLOCK // self.columns
+
     def unit_start(self, unit: int) -> int:
         return PANEL_ROWS * sum(self.unit_bytes[:unit])
 

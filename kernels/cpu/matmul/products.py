@@ -21,12 +21,10 @@ class Tile(NamedTuple):
     weights: Sequence[PackedBlock | UnpackedBlock]  # one for each vector
     inputs: list[Value]  # for each row, a pointer to its part that the block multiplies
     totals: Cells  # variables
-    prefetch: Callable[[], None]  # to be called once for each chunk
+    prefetch: Callable[[], None]  # to be called once for each quad
 
     def chunks(self) -> Iterator[Value]:
-        for chunk in self.weights[0].chunks():
-            self.prefetch()
-            yield chunk
+        return self.weights[0].chunks()
 
     def read(self, part: Part, index: int, chunk: Value = 0) -> list[Value]:
         return [vector.read(part, index, chunk) for vector in self.weights]
@@ -50,13 +48,18 @@ def _add_fma(e: Emitter, total: Value, a: Value, b: Value) -> None:
 
 
 def _dots(e: Emitter, tile: Tile, chunk: Value, chain: range, inputs: list[Value], starts: list[Value] | None) -> Cells:
+    def read(quad: int) -> list[Value]:
+        tile.prefetch()
+        return tile.read("quads", quad, chunk)
+
     dots = ISA.interleaved.dots if ISA.interleaved and isinstance(tile.weights[0], UnpackedBlock) else ISA.dots
-    return dots(e, lambda quad: tile.read("quads", quad, chunk), chain, inputs, starts)
+    return dots(e, read, chain, inputs, starts)
 
 
 def _add_floats(e: Emitter, tile: Tile) -> None:
-    tile.prefetch()
     for column in range(BLOCK):
+        if column % 4 == 0:
+            tile.prefetch()
         weights, values = tile.read("floats", column), _broadcast(e, F32, tile.inputs, 4 * column)
         for (r, v), total in tile.totals.items():
             _add_fma(e, total, values[r], weights[v])

@@ -1,6 +1,8 @@
 """Multiplies one step of a panel by some rows, tile by tile, and prefetches the weights that come next."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from numba import types
@@ -11,7 +13,7 @@ from warmslot.kernels.cpu.isa.emit import FLOATS, I64, LANES, LINE_BYTES, VECTOR
 from warmslot.kernels.cpu.isa.record import Cells
 from warmslot.kernels.cpu.isa.simd import MEMORY, operation
 from warmslot.kernels.cpu.matmul.codebooks import packed_block
-from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, QUADS, packing_of
 from warmslot.kernels.cpu.matmul.products import Tile, add_products
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.cpu.matmul.spans import STACK_DEPTH, STEP_COLUMNS
@@ -33,7 +35,7 @@ class Operands(NamedTuple):
     merges: Value  # the number of sums from there upwards that it adds first
     ahead: Value  # the start of the first stream to prefetch
     apart: Value  # the bytes between the streams
-    share: Value  # the bytes of each stream that a row prefetches with each chunk
+    share: Value  # the bytes of each stream that one of several rows prefetches with each chunk
 
 
 def step_product(kind: WeightType) -> Any:
@@ -69,7 +71,7 @@ class _Step:
         self._room = e.stack_vectors(PANEL_VECTORS * self._most_blocks * self._block_vectors)
         for block in self._blocks():
             for v in e.loop(PANEL_VECTORS):
-                self._unpacked(block, v).fill(lambda: self._prefetch(1))
+                self._unpacked(block, v).fill(lambda: self._prefetch_share(1))
         tallest, vectors = TUNING.integer_tile if self._rounding else TUNING.float_tile
         done = I64(0)
         for height in sorted({tallest, *(height for height in (4, 2, 1) if height < tallest)}, reverse=True):
@@ -108,18 +110,39 @@ class _Step:
                     for offset in range(0, block_bytes, LINE_BYTES):
                         e.prefetch(e.at(x, row_bytes, height), offset)
             weights = [(self._unpacked if self._room else self._packed)(block, v) for v in vectors]
-            prefetch = (lambda: None) if vectors.start else (lambda: self._prefetch(height))
+            prefetch = (lambda: None) if vectors.start else partial(next, self._prefetches(height))
             add_products(e, rounding, Tile(weights, inputs, totals, prefetch))
         self._merge(totals, e.at(e.at(given.sums, row, 4 * STACK_FLOATS), vectors.start, VECTOR_BYTES))
 
-    def _prefetch(self, turns: int) -> None:
+    def _prefetches(self, height: int) -> Iterator[None]:
+        """Emits a quad's prefetches for each item. One row spreads them evenly, since a burst would stall it."""
+        chunk_share = -(-self._packing.chunk_bytes // TUNING.streams)
+        offsets = range(0, chunk_share, LINE_BYTES)
+        for quad in cycle(range(QUADS)):
+            if not self._room:
+                for offset in offsets[len(offsets) * quad // QUADS : len(offsets) * (quad + 1) // QUADS]:
+                    self._prefetch_lines(offset)
+                if quad == QUADS - 1:
+                    self._advance(chunk_share)
+            elif quad == 0:
+                self._prefetch_share(height)
+            yield
+
+    def _prefetch_share(self, turns: int) -> None:
         """Tiles take turns to prefetch, so that the waiting is spread over all their arithmetic."""
-        e, b, given = self._e, self._e.b, self._given
-        ahead, count = b.load(self._ahead), b.mul(given.share, I64(turns))
+        b = self._e.b
+        count = b.mul(self._given.share, I64(turns))
         with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
-            for stream in range(TUNING.streams):
-                e.prefetch(e.at(ahead, given.apart, stream), offset, is_near=not self._room)
-        b.store(e.at(ahead, count), self._ahead)
+            self._prefetch_lines(offset)
+        self._advance(count)
+
+    def _prefetch_lines(self, offset: Value) -> None:
+        e = self._e
+        for stream in range(TUNING.streams):
+            e.prefetch(e.at(e.b.load(self._ahead), self._given.apart, stream), offset)
+
+    def _advance(self, count: Value) -> None:
+        self._e.b.store(self._e.at(self._e.b.load(self._ahead), count), self._ahead)
 
     def _merge(self, totals: Cells, sums: Value) -> None:
         e, b, merges = self._e, self._e.b, self._given.merges
