@@ -30,6 +30,7 @@ class Tuning(NamedTuple):
     attention_tile: tuple[int, int]  # the queries and the vectors of a tile over float KV
     code_tile: tuple[int, int]  # the queries and the lanes of a register, in a tile over quantised KV
     strip_vectors: int  # in a strip of a delta-net's state
+    outer_rows: int = 8  # in the tallest tile whose registers also hold the sums over its chunks
     row_vectors: int = 2  # in the tile of a matmul of one row, which also unpacks its weights in the registers
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from numba.extending import overload
 
 from warmslot.kernels.cpu.isa.choice import TUNING
-from warmslot.kernels.cpu.isa.emit import LANES, Emitter, Value
+from warmslot.kernels.cpu.isa.emit import LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, is_given, load, operation, optional_at, row_at, store
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.panels import Panels
@@ -102,6 +102,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
             gap = panels // STREAMS if rows <= STREAMED_ROWS else 0
             for turn in range(panels - (STREAMS - 1) * gap):
                 streams = STREAMS if turn < gap else 1
+                apart, pace = (gap * panel_bytes, 1) if streams > 1 else (LINE_BYTES, STREAMS)
                 first, depth = work.first + turn + (STREAMS - streams) * gap, 0
                 for step in range((blocks + step_blocks - 1) // step_blocks):
                     count, depth = min(step_blocks, blocks - step * step_blocks), depth - merges[step]
@@ -111,8 +112,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
                         own = at(start, stream * gap * panel_bytes), count, codebook
                         top = at(sums, stream * rows * STACK_FLOATS + depth * PANEL_ROWS), merges[step]
                         ahead = at(start, max(AHEAD_BYTES, step_blocks * block_bytes) + stream * piece)
-                        apart = gap * panel_bytes if streams > 1 else piece
-                        _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, share))
+                        _multiply_step(kind, (rows, inputs, x_stride, *own, *top, ahead, apart, pace, share))
                     depth += 1
                 for stream in range(streams):
                     column, own_sums = (first + stream * gap) * PANEL_ROWS, at(sums, stream * rows * STACK_FLOATS)

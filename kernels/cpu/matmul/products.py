@@ -7,8 +7,19 @@ varies with the batch and the CPU, cannot change its bits. `rounding.py` describ
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from warmslot.kernels.cpu.isa.choice import ISA
-from warmslot.kernels.cpu.isa.emit import F32, FLOATS, I32, INTS, ROUNDER, ROUNDER_BITS, Emitter, Value, constant
+from warmslot.kernels.cpu.isa.choice import ISA, TUNING
+from warmslot.kernels.cpu.isa.emit import (
+    F32,
+    FLOATS,
+    I32,
+    INTS,
+    ROUNDER,
+    ROUNDER_BITS,
+    VECTOR_BYTES,
+    Emitter,
+    Value,
+    constant,
+)
 from warmslot.kernels.cpu.isa.features import HAS_FMA
 from warmslot.kernels.cpu.isa.record import Cells
 from warmslot.kernels.cpu.matmul.packing import QUADS
@@ -28,6 +39,21 @@ class Tile(NamedTuple):
 
     def read(self, part: Part, index: int, chunk: Value = 0) -> list[Value]:
         return [vector.read(part, index, chunk) for vector in self.weights]
+
+
+def new_sums(e: Emitter, kind: Value, rows: int, vectors: int, is_outer: bool) -> Cells:
+    """Returns a variable for each cell, set to zero. An outer sum changes once for each chunk.
+
+    If the registers cannot hold those too, they lie on the stack, which is faster than what LLVM does to spill them.
+    """
+    cells = [(r, v) for r in range(rows) for v in range(vectors)]
+    if not is_outer or rows <= TUNING.outer_rows:
+        return {cell: e.variable(kind(None)) for cell in cells}
+    room = e.opaque(e.stack_vectors(len(cells)))
+    sums = {cell: e.b.bitcast(e.at(room, index, VECTOR_BYTES), kind.as_pointer()) for index, cell in enumerate(cells)}
+    for total in sums.values():
+        e.b.store(kind(None), total)
+    return sums
 
 
 def add_products(e: Emitter, rounding: Rounding | None, tile: Tile) -> None:
@@ -111,7 +137,7 @@ def _scaled(e: Emitter, dot: Value, scale: Value, addend: Value) -> Value:
 def _add_superblock(e: Emitter, rounding: Rounding, tile: Tile) -> None:
     """Adds all 256 columns in integers, with their sub-scales, and then scales the sum once."""
     b, chains = e.b, rounding.chains
-    sums = {cell: e.variable(INTS(None)) for cell in tile.totals}
+    sums = new_sums(e, INTS, len(tile.inputs), len(tile.weights), is_outer=True)
     for chunk in tile.chunks():
         inputs = [e.at(x, chunk, BLOCK) for x in tile.inputs]
         own_starts = [e.at(x, chunk, 4 * len(chains)) for x in tile.inputs]

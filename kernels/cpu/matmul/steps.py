@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from typing import Any, NamedTuple
 
 from numba import types
-from numba.core import cgutils
 
 from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import FLOATS, I64, LANES, LINE_BYTES, VECTOR_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.record import Cells
 from warmslot.kernels.cpu.isa.simd import MEMORY, operation
 from warmslot.kernels.cpu.matmul.codebooks import packed_block
-from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, QUADS, packing_of
-from warmslot.kernels.cpu.matmul.products import Tile, add_products
+from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
+from warmslot.kernels.cpu.matmul.prefetcher import Prefetcher
+from warmslot.kernels.cpu.matmul.products import Tile, add_products, new_sums
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.cpu.matmul.spans import STACK_DEPTH, STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.unpack import PackedBlock, UnpackedBlock, unpacked_parts
@@ -33,13 +32,10 @@ class Operands(NamedTuple):
     codebook: Value
     sums: Value  # the place on the first row's stack where the result goes
     merges: Value  # the number of sums from there upwards that it adds first
-    ahead: Value  # the start of the first stream to prefetch
-    apart: Value  # the bytes between the streams
-    share: Value  # the bytes of each stream that one of several rows prefetches with each chunk
 
 
 def step_product(kind: WeightType) -> Any:
-    """Returns an operation that takes a tuple of `Operands`."""
+    """Returns an operation that takes a tuple of the `Operands`, followed by the four arguments of a `Prefetcher`."""
 
     def product(e: Emitter, operands: Value) -> None:
         is_alone = e.b.icmp_signed("==", e.b.extract_value(operands, 0), I64(1))
@@ -54,9 +50,9 @@ def step_product(kind: WeightType) -> Any:
 
 class _Step:
     def __init__(self, e: Emitter, kind: WeightType, operands: Value) -> None:
-        self._e, self._kind, self._given = e, kind, Operands(*operands)
+        self._e, self._kind, self._given = e, kind, Operands(*operands[:-4])
         self._packing, self._rounding = packing_of(kind), rounding_for(kind)
-        self._ahead = e.variable(self._given.ahead)
+        self._prefetcher = Prefetcher(e, *operands[-4:])
         self._room: Value = None
         self._most_blocks = STEP_COLUMNS // self._packing.columns
         self._block_vectors = sum(unpacked_parts(kind).values())
@@ -71,7 +67,7 @@ class _Step:
         self._room = e.stack_vectors(PANEL_VECTORS * self._most_blocks * self._block_vectors)
         for block in self._blocks():
             for v in e.loop(PANEL_VECTORS):
-                self._unpacked(block, v).fill(lambda: self._prefetch_share(1))
+                self._unpacked(block, v).fill(lambda: self._prefetcher.take_turns(1))
         tallest, vectors = TUNING.integer_tile if self._rounding else TUNING.float_tile
         done = I64(0)
         for height in sorted({tallest, *(height for height in (4, 2, 1) if height < tallest)}, reverse=True):
@@ -102,7 +98,7 @@ class _Step:
         block_bytes = rounding.step_bytes // self._most_blocks if rounding else 4 * BLOCK
         first = e.opaque(e.at(given.x, b.mul(row, row_bytes)))
         rows = [e.at(first, row_bytes, r) for r in range(height)]
-        totals = {(r, v): e.variable(FLOATS(None)) for r in range(height) for v in range(len(vectors))}
+        totals = new_sums(e, FLOATS, height, len(vectors), is_outer=bool(rounding and rounding.columns == BLOCK))
         for block in self._blocks():
             inputs = [e.at(x, block, block_bytes) for x in rows]
             if self._room and not rounding and not vectors.start:  # the rows are too many streams for the CPU to follow
@@ -110,39 +106,10 @@ class _Step:
                     for offset in range(0, block_bytes, LINE_BYTES):
                         e.prefetch(e.at(x, row_bytes, height), offset)
             weights = [(self._unpacked if self._room else self._packed)(block, v) for v in vectors]
-            prefetch = (lambda: None) if vectors.start else partial(next, self._prefetches(height))
+            pacing = self._prefetcher.in_turns(height) if self._room else self._prefetcher.evenly(self._packing)
+            prefetch = (lambda: None) if vectors.start else partial(next, pacing)
             add_products(e, rounding, Tile(weights, inputs, totals, prefetch))
         self._merge(totals, e.at(e.at(given.sums, row, 4 * STACK_FLOATS), vectors.start, VECTOR_BYTES))
-
-    def _prefetches(self, height: int) -> Iterator[None]:
-        """Emits a quad's prefetches for each item. One row spreads them evenly, since a burst would stall it."""
-        chunk_share = -(-self._packing.chunk_bytes // TUNING.streams)
-        offsets = range(0, chunk_share, LINE_BYTES)
-        for quad in cycle(range(QUADS)):
-            if not self._room:
-                for offset in offsets[len(offsets) * quad // QUADS : len(offsets) * (quad + 1) // QUADS]:
-                    self._prefetch_lines(offset)
-                if quad == QUADS - 1:
-                    self._advance(chunk_share)
-            elif quad == 0:
-                self._prefetch_share(height)
-            yield
-
-    def _prefetch_share(self, turns: int) -> None:
-        """Tiles take turns to prefetch, so that the waiting is spread over all their arithmetic."""
-        b = self._e.b
-        count = b.mul(self._given.share, I64(turns))
-        with cgutils.for_range_slice(b, I64(0), count, I64(LINE_BYTES)) as (offset, _):
-            self._prefetch_lines(offset)
-        self._advance(count)
-
-    def _prefetch_lines(self, offset: Value) -> None:
-        e = self._e
-        for stream in range(TUNING.streams):
-            e.prefetch(e.at(e.b.load(self._ahead), self._given.apart, stream), offset)
-
-    def _advance(self, count: Value) -> None:
-        self._e.b.store(self._e.at(self._e.b.load(self._ahead), count), self._ahead)
 
     def _merge(self, totals: Cells, sums: Value) -> None:
         e, b, merges = self._e, self._e.b, self._given.merges
