@@ -64,22 +64,22 @@ def store_floats(
     x: Rows,
     positions: Ints,
     row_pages: Ints,
+    row_count: Longs,
     side: Heads,
-    heads: int,
     head_size: int,
     is_key: int,
     is_bf16: int,
 ) -> None:
-    """Work units are rows."""
-    for row in range(work.first, work.last):
+    """Work units are (head, row), because the keys of neighbouring rows share their cache lines."""
+    for unit in range(work.first, work.last):
+        head, row = unit // row_count[0], unit % row_count[0]
         token = positions[row] % PAGE_TOKENS
-        for head in range(heads):
-            source, target = at(row_at(x, row), head * head_size), head_at(side, row_pages[row], head)
-            for i in range(0, head_size, LANES):
-                if is_key:
-                    scatter_words(target, i * PAGE_TOKENS + token, PAGE_TOKENS, load(source, i), is_bf16)
-                else:
-                    store_words(target, token * head_size + i, load(source, i), is_bf16)
+        source, target = at(row_at(x, row), head * head_size), head_at(side, row_pages[row], head)
+        for i in range(0, head_size, LANES):
+            if is_key:
+                scatter_words(target, i * PAGE_TOKENS + token, PAGE_TOKENS, load(source, i), is_bf16)
+            else:
+                store_words(target, token * head_size + i, load(source, i), is_bf16)
 
 
 @helper

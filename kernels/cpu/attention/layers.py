@@ -86,17 +86,18 @@ class AttentionLayers:
 
     def _store(self, layer: int, *keys_and_values: Floats) -> None:
         plan, inputs, (kv_heads, head_size) = self._plan, self._inputs, self._pool.kv.paged[layer]
-        blocks, groups = (Phase(counter, kv_heads, plan.threads) for counter in (Count.TOKENS, Count.PACKS))
+        heads, groups = (Phase(counter, kv_heads, plan.threads) for counter in (Count.TOKENS, Count.PACKS))
         scratch = plan.scratch("packing", plan.threads, kv_groups.scratch_floats(head_size))
         for side, x in enumerate(keys_and_values):
             own, tail = self._pool.side(layer, side), self._tail.side(layer, side) if self._tail else None
             shape: dict[str, Argument] = {"head_size": head_size, "is_key": side == KEYS}
             source: dict[str, Argument] = {"x": x, "positions": self._positions, **shape}
+            source["row_count"] = plan.counts[Count.TOKENS :]
             packing: dict[str, Argument] = {"side": own.data, "bits": own.layout.bits, "scratch": scratch}
             for target, row_pages in (own, inputs.row_pages), (tail, inputs.tail_row_pages):
                 if target and not is_quantised(kind := target.layout.kind):
-                    store = partial(kv_store.store_floats.bind, side=target.data, heads=kv_heads, **source)
-                    plan.by_rows(Count.TOKENS, store(row_pages=row_pages, is_bf16=kind == "bf16"))
+                    store = partial(kv_store.store_floats.bind, side=target.data, **source)
+                    heads.kernels.append(store(row_pages=row_pages, is_bf16=kind == "bf16"))
             if is_grouped(own.layout.kind):
                 assert tail
                 kernel = kv_groups.pack_groups.bind(
@@ -110,9 +111,8 @@ class AttentionLayers:
                 )
                 groups.kernels.append(kernel)
             elif is_quantised(own.layout.kind):
-                source |= {"row_pages": inputs.row_pages, "row_count": plan.counts[Count.TOKENS :]}
-                blocks.kernels.append(kv_store.store_blocks.bind(**source, **packing))
-        plan.phases += [phase for phase in (blocks, groups) if phase.kernels]
+                heads.kernels.append(kv_store.store_blocks.bind(row_pages=inputs.row_pages, **source, **packing))
+        plan.phases += [phase for phase in (heads, groups) if phase.kernels]
 
     def _hadamard(self, layer: int, side: int, x: Floats, heads: int) -> None:
         """Rotates the first heads of each row, if the layer stores that side quantised."""
