@@ -54,7 +54,7 @@ class SteadyBudget(StepBudget):
         self.observed = []
         self.decoding = SteadyCosts()
 
-    def affordable_tokens(self, position, work_planned):
+    def affordable_tokens(self, position, work_planned, is_alone):
         return 1 << 20
 
     def observe(self, work, seconds):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tests.engine.rig import ROOMY, Rig, cold, make_request, prompt
 from warmslot.engine.batch_scheduler import MAX_PASSED_OVER_STEPS
+from warmslot.engine.step_budget import STEP_TARGET_S, StepBudget
 
 TIGHT = replace(ROOMY, context_tokens=256, pages=4)
 
@@ -77,3 +78,19 @@ def test_a_small_request_passes_a_big_one_that_waits_for_pages(steps_in_flight):
     assert rig.result(small) == cold(small) and not rig.outputs[big.id]
     rig.settle()
     assert [rig.result(each) for each in requests] == [cold(each) for each in requests]
+
+
+def test_a_prompt_takes_longer_steps_only_while_it_is_alone(rig):
+    budget = StepBudget(1, 0)
+    budget.observe(20, STEP_TARGET_S)
+    assert [budget.affordable_tokens(0, 0, is_alone) for is_alone in (False, True)] == [16, 56]
+
+    asked = []
+    rig.budget.affordable_tokens = lambda position, work_planned, is_alone: asked.append(is_alone) or 1 << 20
+    rig.begin(0, make_request(prompt(0, 70), 100))
+    rig.step(6)
+    assert set(asked) == {True}
+    asked.clear()
+    rig.begin(1, make_request(prompt(1, 70)))
+    rig.step(6)
+    assert set(asked) == {False}

@@ -60,7 +60,7 @@ def schedule_batch(
             elif seq.computable_tokens:
                 prompts[seq] = min(tokens, seq.pending_tokens)
         if prompts:
-            _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths))
+            _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths), len(admission.admitted) == 1)
         for seq, length in list(batch.lengths.items()):
             admission.reserve(seq.region, seq.position + length)
             if not seq.state.prepare(length):
@@ -89,11 +89,13 @@ def _without_followers(admitted: Sequence[ActiveSequence], seqs: Sequence[Active
     return urgency
 
 
-def _add_prefill(batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budget: StepBudget, room: int) -> None:
+def _add_prefill(
+    batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budget: StepBudget, room: int, is_alone: bool
+) -> None:
     oldest = next(iter(prompts))
     overdue = oldest if oldest.passed_over_steps >= MAX_PASSED_OVER_STEPS else None
     for seq in sorted(prompts, key=lambda seq: 0 if seq is overdue else prompts[seq]):
-        length = min(seq.computable_tokens, room, budget.affordable_tokens(seq.position, batch.prefill_work))
+        length = min(seq.computable_tokens, room, budget.affordable_tokens(seq.position, batch.prefill_work, is_alone))
         if length < (least := seq.two_way_tokens):
             if batch.prefill_work:
                 continue

@@ -1,9 +1,15 @@
 """Learns how fast the device works, and so how large a chunk of prefill and how many drafts go into one step."""
 
 STEP_TARGET_S = 0.07
-"""Cancellations and running streams wait for the step in progress, so this bounds their delay.
+"""Running streams wait for the step in progress, so this bounds their pauses.
 
 It keeps them under 0.25 s even if a shared machine slows to a third in mid-step.
+"""
+
+LONE_STEP_TARGET_S = 0.2
+"""A prompt that has the device to itself holds no stream up, and longer steps read the weights less often.
+
+A cancellation or a new request waits for the step in progress, so this stays under 0.25 s.
 """
 
 GRAIN_TOKENS = 8
@@ -63,8 +69,9 @@ class StepBudget:
         """Returns a token's cost in multiply-adds on weights. Attention's are on floats, and count three times."""
         return self._weight_count + 3 * self._attention_width * position
 
-    def affordable_tokens(self, position: int, work_planned: int) -> int:
-        tokens = int(self._work_per_step - work_planned) // self.token_work(position)
+    def affordable_tokens(self, position: int, work_planned: int, is_alone: bool) -> int:
+        work = self._work_per_step * (LONE_STEP_TARGET_S / STEP_TARGET_S if is_alone else 1)
+        tokens = int(work - work_planned) // self.token_work(position)
         if not work_planned:
             tokens = max(tokens, MIN_PREFILL_TOKENS)
         return max(0, tokens - tokens % GRAIN_TOKENS)
