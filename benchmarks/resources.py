@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import subprocess
 import sys
 import time
 from statistics import median
@@ -77,6 +78,25 @@ def _report_memory(server: Running, model: str, cache_ram_bytes: int, count: int
         print(f"| {name} growth over {count:,} more requests | {(now - before) / _MB:+.1f} MB |", flush=True)
 
 
+def _start_s(command: list[str]) -> float:
+    """Returns the time from the command to the first token."""
+    with running(command) as server:
+        return server.start_s + _next_token_delay_s(server.endpoint, Requests(server.endpoint))
+
+
+def _report_starts(name: str, command: list[str], count: int) -> None:
+    _, *times = (_start_s(command) for _ in range(1 + count))  # the first may compile kernels and hash the file
+    print(f"| A later start of {name}, to its first token | {median(times):.1f} s, at worst {max(times):.1f} s |")
+
+
+def _report_errors(model: str) -> None:
+    for name, flags in {"path": ["-m", f"{model}.gone.gguf"], "flag": ["-m", model, "--no-such-flag"]}.items():
+        began = time.perf_counter()
+        if not subprocess.run([*WARMSLOT, "--port", "0", *flags], capture_output=True, check=False).returncode:
+            raise BenchError(f"a wrong {name} was not refused")
+        print(f"| Reporting a wrong {name} | {time.perf_counter() - began:.1f} s |", flush=True)
+
+
 def _next_token_delay_s(endpoint: Endpoint, requests: Requests) -> float:
     """Returns an upper bound on when the next request starts: it includes that request's own step."""
     began = time.perf_counter()
@@ -111,13 +131,18 @@ def main() -> None:
     parser.add_argument("--requests", type=positive, default=1000, help="once the cache is full (default: 1000)")
     parser.add_argument("--cancels", type=positive, default=20, help="in each phase (default: 20)")
     parser.add_argument("--cache-ram", type=positive, default=64, metavar="MIB", help="the RAM tier (default: 64)")
+    parser.add_argument("--starts", type=positive, default=3, help="after the first (default: 3)")
+    parser.add_argument("--peer", metavar="LLAMA_SERVER", help="also time this server's starts")
     options = parser.parse_args()
-    command = [*WARMSLOT, "-m", options.model, "-c", str(_CONTEXT_TOKENS), "--cache-ram", str(options.cache_ram)]
+    flags = ["-m", options.model, "-c", str(_CONTEXT_TOKENS), "--cache-ram", str(options.cache_ram)]
+    command = [*WARMSLOT, *flags]
     try:
-        with running(command):
-            pass  # compiles the kernels, if need be
+        print("| Measure | Result |\n|---|---|")
+        _report_starts("Warmslot", command, options.starts)
+        if options.peer:
+            _report_starts("the peer", [options.peer, *flags, "-np", str(_SLOTS)], options.starts)
+        _report_errors(options.model)
         with running(command) as server:
-            print(f"| Measure | Result |\n|---|---|\n| Second start | {server.start_s:.1f} s |", flush=True)
             print(f"| CPU while idle | {_idle_cores(server):.1%} of a core |", flush=True)
             _report_cancels(server.endpoint, options.cancels)
             _report_memory(server, options.model, options.cache_ram << 20, options.requests)

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from warmslot.kernels.cpu.isa.emit import I16, I32, I64, INTS, LANES, VECTOR_BYTES, Emitter, Value, constant
+from warmslot.kernels.cpu.isa.emit import I32, I64, INTS, LANES, VECTOR_BYTES, Emitter, Value, constant
 from warmslot.kernels.cpu.matmul.packing import QUADS, SIGN_BITS
 from warmslot.kernels.cpu.matmul.unpack import PackedBlock, Part
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, SUPERBLOCK, WeightType
@@ -35,7 +35,7 @@ class _CodebookBlock(PackedBlock):
 
     def chunks(self) -> Iterator[Value]:
         e, size = self._e, 1 + self._groups + self._entries // 2
-        room = e.stack_vectors(_CHUNKS * size)
+        room = e.stack_vectors(_CHUNKS * size + 1)  # the last load of numbers reaches past them
         for chunk in range(_CHUNKS):
             vectors = [self._signs(chunk), *(self.sub_scales(chunk * self._groups + i) for i in range(self._groups))]
             for pair in self._packing.places["entries"].reshape(_CHUNKS, self._entries // 2, 2, -1)[chunk]:
@@ -73,8 +73,8 @@ class _CodebookBlock(PackedBlock):
         """Returns an entry with its signs, as a code in each byte or in each half of one."""
         e, b, found = self._e, self._e.b, INTS(None)
         numbers = e.at(self._record, (1 + self._groups + entry // 2) * VECTOR_BYTES + 2 * (entry % 2))
-        for lane in range(LANES):  # this is faster than a gather instruction
-            number = b.zext(e.load(I16, numbers, 4 * lane), I64)
+        for lane in range(LANES):  # this is faster than a gather instruction, and two lanes share a load
+            number = b.and_(b.lshr(e.load(I64, numbers, lane // 2 * 8), I64(lane % 2 * 32)), I64(0xFFFF))
             found = b.insert_element(found, e.load(I32, e.at(self._codebook, number, 4)), I32(lane))
         first_bit = int(SIGN_BITS.reshape(self._entries, -1)[entry, 0])
         signs = self._shifted(e.load(INTS, self._record), 3 - first_bit)
