@@ -109,7 +109,11 @@ def _fork() -> bool:
 
 def _fork_worker(listener: socket.socket) -> bool:
     """Returns True in the child, after giving it what the raylet gives to a process that it starts."""
-    if not _fork():
+    try:
+        if not _fork():
+            return False
+    except OSError as error:  # the raylet asks again, whereas this server's death would end every actor
+        print(f"cannot fork a worker: {error}", file=sys.stderr)
         return False
     listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

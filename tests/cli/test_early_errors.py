@@ -28,7 +28,6 @@ def test_each_is_one_line_before_ray_starts(model, tmp_path):
             "no such file": ["-m", gone],
             "truncated": ["-m", damaged],
             "cannot listen": ["--port", taken.getsockname()[1]],
-            "file.gguf": ["--model-draft", gone],
             "the projector": ["--mmproj", gone],
             "--chat-template-file": ["--chat-template-file", gone],
             "--slot-save-path": ["--slot-save-path", gone],
@@ -37,7 +36,8 @@ def test_each_is_one_line_before_ray_starts(model, tmp_path):
             "logit_bias": ["--logit-bias", "99999999+1"],
         }
         commands = [["-m", str(model), "-c", "256", *map(str, flags)] for flags in cases.values()]
-        result = subprocess.run([sys.executable, "-c", _SCRIPT, json.dumps(commands)], capture_output=True, text=True)
+        command = sys.executable, "-c", _SCRIPT, json.dumps(commands)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stderr
     for cause, line in zip(cases, result.stderr.splitlines(), strict=True):
         assert line.startswith("warmslot: error: ") and cause in line

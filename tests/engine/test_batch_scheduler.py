@@ -80,7 +80,7 @@ def test_a_small_request_passes_a_big_one_that_waits_for_pages(steps_in_flight):
     assert [rig.result(each) for each in requests] == [cold(each) for each in requests]
 
 
-def test_a_prompt_takes_longer_steps_only_while_it_is_alone(rig):
+def test_a_prompt_takes_longer_steps_only_while_it_is_alone(rig, steps_in_flight):
     budget = StepBudget(1, 0)
     budget.observe(20, STEP_TARGET_S)
     assert [budget.affordable_tokens(0, 0, is_alone) for is_alone in (False, True)] == [16, 56]
@@ -89,7 +89,7 @@ def test_a_prompt_takes_longer_steps_only_while_it_is_alone(rig):
     rig.budget.affordable_tokens = lambda position, work_planned, is_alone: asked.append(is_alone) or 1 << 20
     rig.begin(0, make_request(prompt(0, 70), 100))
     rig.step(6)
-    assert set(asked) == {True}
+    assert set(asked) == {steps_in_flight == 1}
     asked.clear()
     rig.begin(1, make_request(prompt(1, 70)))
     rig.step(6)

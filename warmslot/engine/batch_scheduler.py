@@ -60,7 +60,8 @@ def schedule_batch(
             elif seq.computable_tokens:
                 prompts[seq] = min(tokens, seq.pending_tokens)
         if prompts:
-            _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths), len(admission.admitted) == 1)
+            is_alone = len(admission.admitted) == 1 and cache.runner.steps_in_flight == 1
+            _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths), is_alone)
         for seq, length in list(batch.lengths.items()):
             admission.reserve(seq.region, seq.position + length)
             if not seq.state.prepare(length):

@@ -9,7 +9,7 @@ It keeps them under 0.25 s even if a shared machine slows to a third in mid-step
 LONE_STEP_TARGET_S = 0.2
 """A prompt that has the device to itself holds no stream up, and longer steps read the weights less often.
 
-A cancellation or a new request waits for the step in progress, so this stays under 0.25 s.
+A cancellation or a new request waits for the step in progress, so a device that queues a second one does not use this.
 """
 
 GRAIN_TOKENS = 8

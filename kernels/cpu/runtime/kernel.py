@@ -5,6 +5,7 @@ numbers. A parameter that is a tuple is passed as its members. The thread pool p
 """
 
 import ctypes
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -56,13 +57,16 @@ class Kernel:
     """Decorates a function whose parameters are annotated as `_numba_type` expects. It compiles on first use."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+        self._function, self._compiling = function, threading.Lock()
         hints = get_type_hints(function, include_extras=True)
         self._parameters = {name: _numba_type(hint) for name, hint in hints.items() if name != "return"}
 
     @cached_property
     def compiled(self) -> Any:
-        return compile_kernel(self._function, types.void(*self._parameters.values()))
+        with self._compiling:  # from Python 3.12 on, a cached property has no lock of its own
+            if "compiled" not in vars(self):
+                vars(self)["compiled"] = compile_kernel(self._function, types.void(*self._parameters.values()))
+        return vars(self)["compiled"]
 
     def bind(self, **arguments: Argument) -> BoundKernel:
         """Fixes all arguments but the `Work`, for a phase of the thread pool."""
