@@ -13,8 +13,9 @@ FIRST, OTHER = make_request(prompt(0, 80), 8, PLAIN[0]), make_request(prompt(1, 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
+    """Every path rounds the inputs of Q4_0 alike, which is not so for Q8_0."""
     folder = tmp_path_factory.mktemp("model")
-    return write_gguf(write_tiny_model(folder / "original"), folder / "model.gguf", "q8_0")
+    return write_gguf(write_tiny_model(folder / "original"), folder / "model.gguf", "q4_0")
 
 
 def on(arm, model, rounds, **options):
@@ -24,7 +25,7 @@ def on(arm, model, rounds, **options):
 def test_it_draws_what_the_host_draws(arm, model):
     found, expected = (drawn(each[FIRST.id]) for each in (on(arm, model, [[FIRST]]), generate(model, [[FIRST]])))
     assert len(found) == 8 and [token for token, *_ in found] == [token for token, *_ in expected]
-    assert [logprob for _, logprob, *_ in found] == pytest.approx([logprob for _, logprob, *_ in expected], abs=0.05)
+    assert [logprob for _, logprob, *_ in found] == pytest.approx([logprob for _, logprob, *_ in expected], abs=0.02)
 
 
 def test_batching_chunking_threads_and_the_cache_change_no_bit(arm, model):

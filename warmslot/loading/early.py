@@ -1,5 +1,6 @@
 """Loads a model in the process that will become the device actor, while Ray is still starting."""
 
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -43,6 +44,7 @@ class EarlyLoad:
         _unclaimed.append(self)
 
     def _load(self, has_clock: threading.Event) -> None:
+        assert sys.platform == "linux"  # no other system forks its workers
         self.clock = time.pthread_getcpuclockid(threading.get_ident())
         has_clock.set()
         try:
