@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
+import psutil
 import ray
 
 from warmslot.actors.ray_host.timers import slow_ray_timers
@@ -26,6 +27,7 @@ from warmslot.cache.checkpoints.keys import TRAIL_LEAD_TOKENS
 from warmslot.cache.disk.store import DiskStore, prepare_folder
 from warmslot.collector import release_garbage
 from warmslot.engine.commands import Command, DeviceCommands, Loaded
+from warmslot.kernels.thread_names import LOADING_THREADS
 from warmslot.loading.early import EarlyLoad
 from warmslot.logs import Throttle, start_logging
 from warmslot.settings import DeviceSettings
@@ -65,11 +67,11 @@ class DeviceActor(Watched):
 
     @ray.method(concurrency_group="liveness")
     def pulse(self) -> None:
-        """During a load it answers only once the loading thread has run, so a load that hangs counts as frozen."""
+        """During a load it answers only once a loading thread has run, so a load that hangs counts as frozen."""
         if (clock := self._load_clock) is not None:
             with suppress(OSError):  # the thread of an early load has ended
-                used_s = time.clock_gettime(clock)
-                while self._load_clock == clock and time.clock_gettime(clock) == used_s:
+                used_s = _load_time_s(clock)
+                while self._load_clock == clock and _load_time_s(clock) == used_s:
                     time.sleep(0.1)
 
     @on_threads("steps")
@@ -184,3 +186,10 @@ class DeviceActor(Watched):
     @on_threads("answers")
     def drain(self) -> None:
         self._loop.ask(Command(DeviceCommands.drain)).result().wait()
+
+
+def _load_time_s(clock: int) -> float:
+    """Returns the CPU time of the thread with this clock, and of those that read weights for it."""
+    helpers = {thread.native_id for thread in threading.enumerate() if thread.name.startswith(LOADING_THREADS)}
+    times = (each.user_time + each.system_time for each in psutil.Process().threads() if each.id in helpers)
+    return time.clock_gettime(clock) + sum(times)

@@ -58,7 +58,7 @@ class AppState:
         self.renderer = ChatRenderer(model.template, model.tokenizer.escaper, settings)
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
         self.responses = TenantCache(STORED_RESPONSES_BYTES)
-        self.trace = trace or TraceFile("")
+        self.trace = trace or TraceFile(settings.status.trace_path)
         self.sequences, self.metrics = RecentSequences(), Metrics()
         self.activity_of = lru_cache(MAX_ACTIVE_TENANTS)(lambda tenant: Activity())
         self.breakers = BreakerIndex(model.tokenizer)

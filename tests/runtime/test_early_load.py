@@ -1,6 +1,7 @@
 """A lone device on the CPU loads its model before Ray has made it an actor."""
 
 import asyncio
+import subprocess
 import sys
 from functools import partial
 
@@ -41,7 +42,7 @@ async def test_the_device_gets_the_process_that_has_loaded_unless_that_has_died(
         await admit(replica)
 
     monkeypatch.setattr(Replica, "admit", admit_once_loaded)
-    async with asyncio.timeout(120), Rig(model_folder, slots=2) as rig:
+    async with asyncio.timeout(120), Rig(model_folder, slots=2, device="cpu") as rig:
         text, (loader,) = await read_log(), loaders
         assert (await process_of(rig.replica.device) == loader) != is_killed
         assert text.count("Loading weights:   0%") == 1 + is_killed
@@ -50,7 +51,19 @@ async def test_the_device_gets_the_process_that_has_loaded_unless_that_has_died(
 
 
 async def test_an_error_of_the_load_arrives_as_its_line(tmp_path):
-    rig = Rig(write_tiny_model(tmp_path), slots=1)
+    rig = Rig(write_tiny_model(tmp_path), slots=1, device="cpu")
     (tmp_path / "model.safetensors").write_bytes(b"")
     with pytest.raises(StartupError, match=r"^\S+model.safetensors is truncated: [^\n]*$"):
         await rig.__aenter__()
+
+
+def test_the_fork_server_has_one_thread_and_no_numpy():
+    """A fork would inherit the locks of other threads, and numpy starts some."""
+    script = """
+import importlib, os, sys
+from warmslot.actors.ray_host import fork_server, head
+for name in fork_server.SHARED_MODULES:
+    importlib.import_module(name)
+print(len(os.listdir("/proc/self/task")), "numpy" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 False\n"

@@ -14,6 +14,7 @@ from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
 from warmslot.kernels.cpu.matmul.repack import repack
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
 from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.thread_names import LOADING_THREADS
 from warmslot.kernels.weights import Weight
 
 PIECE_BYTES = 2 << 20
@@ -53,7 +54,7 @@ def pack_all(stacks: Iterable[Stack], threads: int, show_progress: bool) -> dict
     largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
     pieces = [piece for stack in largest_first for piece in _pieces(stack, packed[stack])]
     bar = tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress)
-    with bar, ThreadPoolExecutor(threads, "warmslot-repack") as pool:
+    with bar, ThreadPoolExecutor(threads, LOADING_THREADS) as pool:
         for size in pool.map(_pack, pieces):
             bar.update(size)
     return packed

@@ -19,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from warmslot.kernels.cache_files import cache_home, read_checked, write_checked
+from warmslot.kernels.thread_names import LOADING_THREADS
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.version import VERSION
 
@@ -73,7 +74,7 @@ def tensor_hashes(tensors: Sequence[Tensor]) -> list[str]:
 
 def _hash_all(tensors: Sequence[Tensor]) -> list[str]:
     logger.debug("hashing %d tensors", len(tensors))
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(_THREADS, LOADING_THREADS) as pool:
         return list(pool.map(_hash, tensors))
 
 
