@@ -13,7 +13,7 @@ from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
 from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.matmul.embed import embed_kernel
-from warmslot.kernels.cpu.matmul.gemm import STREAMS, matmul_kernel, task_count, weight_arguments
+from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
 from warmslot.kernels.cpu.moe.clusters import ClusterPhases
@@ -129,8 +129,8 @@ class Lowering:
                 out=out[:, column:],
                 residual=op.residual,
             )
-            tasks = task_count(panels.data.nbytes, self._threads)
-            self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [kernel], STREAMS))
+            tasks = task_count(panels.data.nbytes, self._threads, len(panels.data))
+            self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [kernel]))
             column += sum(weight.rows for weight in stack)
         if op.bias is not None:
             self._by_rows(op.out, rows.add_bias.bind(x=out, bias=op.bias, width=op.out.width))

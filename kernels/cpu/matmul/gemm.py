@@ -10,9 +10,10 @@ from warmslot.kernels.cpu.isa.emit import LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, is_given, load, operation, optional_at, row_at, store
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.panels import Panels
+from warmslot.kernels.cpu.matmul.prefetcher import PARTS
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
 from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS, merges_of
-from warmslot.kernels.cpu.matmul.steps import STACK_FLOATS, step_product
+from warmslot.kernels.cpu.matmul.steps import STACK_FLOATS, step_product, unpacking_turns
 from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.layouts import WeightType
 
@@ -30,8 +31,11 @@ TASK_BYTES = 1 << 20
 """The weights of one task. Each starts a new stream from memory, so smaller tasks cost more than they even out."""
 
 
-def task_count(weight_bytes: int, threads: int) -> int:
-    return threads * max(1, weight_bytes // TASK_BYTES // threads)
+def task_count(weight_bytes: int, threads: int, panels: int = 0) -> int:
+    """Prefers a somewhat smaller count if that leaves no task a panel beyond those of its streams."""
+    most = max(1, weight_bytes // TASK_BYTES // threads)
+    even = (each for each in range(most, most // 2, -1) if panels % (threads * each * STREAMS) == 0)
+    return threads * next(even, most)
 
 
 def weight_arguments(panels: Panels) -> dict[str, Argument]:
@@ -75,7 +79,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
     """Work units are panels. `x_stride` leads to the next step of a rounded input, or the next row of floats."""
     block_columns, block_bytes, rounding = packing_of(kind).columns, packing_of(kind).block_bytes, rounding_for(kind)
     rounded_bytes, step_blocks = rounding.step_bytes if rounding else 0, STEP_COLUMNS // block_columns
-    chunk_bytes = packing_of(kind).chunk_bytes
+    chunk_bytes, unpacking = packing_of(kind).chunk_bytes, unpacking_turns(kind)
 
     def matmul(
         work: Work,
@@ -96,8 +100,7 @@ def matmul_kernel(kind: WeightType) -> Kernel:
         for index in range(passes):
             row = row_count[0] * index // passes
             rows = row_count[0] * (index + 1) // passes - row
-            turns = rows + PANEL_VECTORS  # to prefetch; unpacking takes one for each vector
-            share = (chunk_bytes // STREAMS + turns - 1) // turns
+            share = PARTS * chunk_bytes // (STREAMS * PANEL_VECTORS * (rows + unpacking))
             # Panels that lie `gap` apart take turns step by step. Those that are left over go alone.
             gap = panels // STREAMS if rows <= STREAMED_ROWS else 0
             for turn in range(panels - (STREAMS - 1) * gap):

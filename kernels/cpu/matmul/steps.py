@@ -34,6 +34,11 @@ class Operands(NamedTuple):
     merges: Value  # the number of sums from there upwards that it adds first
 
 
+def unpacking_turns(kind: WeightType) -> int:
+    """Returns about how many rows could be multiplied in the time that unpacking takes."""
+    return int(not unpacked_parts(kind).keys().isdisjoint(("quads", "floats")))
+
+
 def step_product(kind: WeightType) -> Any:
     """Returns an operation that takes a tuple of the `Operands`, followed by the four arguments of a `Prefetcher`."""
 
@@ -67,7 +72,7 @@ class _Step:
         self._room = e.stack_vectors(PANEL_VECTORS * self._most_blocks * self._block_vectors)
         for block in self._blocks():
             for v in e.loop(PANEL_VECTORS):
-                self._unpacked(block, v).fill(lambda: self._prefetcher.take_turns(1))
+                self._unpacked(block, v).fill(lambda: self._prefetcher.take_turns(unpacking_turns(self._kind)))
         tallest, vectors = TUNING.integer_tile if self._rounding else TUNING.float_tile
         done = I64(0)
         for height in sorted({tallest, *(height for height in (4, 2, 1) if height < tallest)}, reverse=True):
@@ -106,8 +111,8 @@ class _Step:
                     for offset in range(0, block_bytes, LINE_BYTES):
                         e.prefetch(e.at(x, row_bytes, height), offset)
             weights = [(self._unpacked if self._room else self._packed)(block, v) for v in vectors]
-            pacing = self._prefetcher.in_turns(height) if self._room else self._prefetcher.evenly(self._packing)
-            prefetch = (lambda: None) if vectors.start else partial(next, pacing)
+            pace = self._prefetcher.in_turns if self._room else self._prefetcher.evenly
+            prefetch = partial(next, pace(self._packing, len(totals)))
             add_products(e, rounding, Tile(weights, inputs, totals, prefetch))
         self._merge(totals, e.at(e.at(given.sums, row, 4 * STACK_FLOATS), vectors.start, VECTOR_BYTES))
 

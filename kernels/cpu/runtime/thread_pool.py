@@ -40,8 +40,8 @@ from warmslot.kernels.cpu.runtime.native import (
 TAKEN, DONE, OFFERED, SLEEPERS, WAITS_FIRST, SPARE = range(0, 96, 16)
 
 # A row of the phase table. The last three are filled in for each step.
-FIRST_KERNEL, END_KERNEL, COUNTER, FACTOR, MAX_TASKS, GRAIN, UNITS, FIRST_TASK, END_TASK = range(9)
-PHASE_WORDS, KERNEL_WORDS = 9, 1 + MAX_ARGUMENTS
+FIRST_KERNEL, END_KERNEL, COUNTER, FACTOR, MAX_TASKS, UNITS, FIRST_TASK, END_TASK = range(8)
+PHASE_WORDS, KERNEL_WORDS = 8, 1 + MAX_ARGUMENTS
 
 SPINS_BEFORE_YIELD, SPINS_BEFORE_SLEEP = 1000, 2000
 
@@ -61,7 +61,6 @@ class Phase:
     factor: int
     max_tasks: int
     kernels: list[BoundKernel] = field(default_factory=list)
-    grain: int = 1  # tasks start at its multiples, if each can have that many units
 
 
 @helper
@@ -75,12 +74,6 @@ def _wait(shared: Longs, done: int) -> None:
             yield_core()
         else:
             sleep_microseconds(20)
-
-
-@helper
-def _first_unit(phase: Longs, index: int, tasks: int) -> int:
-    unit = phase[UNITS] * index // tasks
-    return unit - unit % phase[GRAIN] if index < tasks and phase[UNITS] >= tasks * phase[GRAIN] else unit
 
 
 @helper
@@ -99,7 +92,7 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, kernels: Longs) -> No
         if not replace_shared(shared, TAKEN, task, task + 1):
             continue
         index, tasks = task - phase[FIRST_TASK], phase[END_TASK] - phase[FIRST_TASK]
-        first, last = _first_unit(phase, index, tasks), _first_unit(phase, index + 1, tasks)
+        first, last = phase[UNITS] * index // tasks, phase[UNITS] * (index + 1) // tasks
         _wait(shared, phase[FIRST_TASK])
         for kernel in range(phase[FIRST_KERNEL], phase[END_KERNEL]):
             call_kernel(kernels[kernel * KERNEL_WORDS], first, last, thread, at(kernels, kernel * KERNEL_WORDS + 1))
@@ -188,7 +181,7 @@ def _tabulate(phases: Sequence[Phase], split: int) -> tuple[NDArray[np.int64], N
     kernels: list[BoundKernel] = []
     for row, phase in zip(phase_table, phases, strict=True):
         row[[FIRST_KERNEL, END_KERNEL]] = len(kernels), len(kernels) + len(phase.kernels)
-        row[[COUNTER, FACTOR, MAX_TASKS, GRAIN]] = phase.counter, phase.factor, phase.max_tasks * split, phase.grain
+        row[[COUNTER, FACTOR, MAX_TASKS]] = phase.counter, phase.factor, phase.max_tasks * split
         kernels += phase.kernels
     kernel_table = np.zeros((len(kernels), KERNEL_WORDS), np.int64)
     for row, bound in zip(kernel_table, kernels, strict=True):
