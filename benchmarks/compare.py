@@ -31,7 +31,8 @@ WORKLOADS = {
 }
 CONTEXT_TOKENS = 4096
 # The peers would otherwise copy slots to RAM between requests, and split a hybrid model's prompt for checkpoints.
-PEER_ALWAYS = "--cache-ram 0 --ctx-checkpoints 0"
+_NO_COPIES = "--cache-ram 0 --ctx-checkpoints 0"
+PEER_ALWAYS = {LLAMA_CPP: _NO_COPIES, IK: f"{_NO_COPIES} --log-disable"}  # its log would land in the current folder
 _ATTENTION, _REPACKING = ["-fa on", "-fa off"], ["-rtr -fa on", "-fa on"]
 PEER_FLAGS = {
     "decode": {LLAMA_CPP: _ATTENTION, IK: _REPACKING},
@@ -78,7 +79,7 @@ def _commands(model: Path, name: str, options: argparse.Namespace) -> dict[str, 
     for label in labels + options.also:
         peer, *flags = shlex.split(label)
         if peer in servers:
-            commands[label] = [str(servers[peer]), *common, *PEER_ALWAYS.split(), *flags]
+            commands[label] = [str(servers[peer]), *common, *PEER_ALWAYS[peer].split(), *flags]
     return commands
 
 
