@@ -44,8 +44,8 @@ class EarlyLoad:
         _unclaimed.append(self)
 
     def _load(self, has_clock: threading.Event) -> None:
-        assert sys.platform == "linux"  # no other system forks its workers
-        self.clock = time.pthread_getcpuclockid(threading.get_ident())
+        if sys.platform == "linux":  # no other system forks its workers, so none loads early
+            self.clock = time.pthread_getcpuclockid(threading.get_ident())
         has_clock.set()
         try:
             with rare_collections():
