@@ -17,7 +17,7 @@ from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType, bytes_of
 from warmslot.kernels.reference.comparisons.backend import random_codebook, random_weight
 from warmslot.kernels.weights import Weight
 from warmslot.loading.builder import load_engine
-from warmslot.models.architecture import expected_tensors
+from warmslot.models.architecture import build_ops, expected_tensors, kv_shape
 from warmslot.models.drafter_graphs import completed_head, head_spec
 from warmslot.models.spec import (
     AttentionSpec,
@@ -30,7 +30,7 @@ from warmslot.models.spec import (
     RopeSpec,
 )
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
-from warmslot.settings import Settings
+from warmslot.settings import PipelineStage, Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ
 
@@ -107,10 +107,16 @@ class Driver:
         self._leases: dict[int, Lease] = {}
 
     def begin(
-        self, slot_id: int, prompt: list[int], tokens: int, cached: bool = False, logprobs: int | None = None
+        self,
+        slot_id: int,
+        prompt: list[int],
+        tokens: int,
+        cached: bool = False,
+        logprobs: int | None = None,
+        presence_penalty: float = 0,
     ) -> int:
         """Starts a request for up to this many tokens with the server's default sampler chain, and returns its id."""
-        sampling = SamplingParams(seed=len(prompt))
+        sampling = SamplingParams(seed=len(prompt), presence_penalty=presence_penalty)
         request = EngineRequest(next(self._ids), prompt, sampling, tokens, top_logprobs=logprobs, cache_prompt=cached)
         self._leases[slot_id] = Lease(slot_id, 0, request.id)
         self.engine.begin(self._leases[slot_id], request)
@@ -127,8 +133,15 @@ class Driver:
 
 @contextmanager
 def driving(
-    weights: ModelWeights, limits: EngineLimits, fast_prefill: bool = False, ram_mb: int = 0
+    weights: ModelWeights, limits: EngineLimits, fast_prefill: bool = False, ram_mb: int = 0, tuning_s: float = 0
 ) -> Iterator[Driver]:
+    """Given `tuning_s`, it first tunes the kernels for so long, as a server's first start does."""
     settings = Settings.of(device="cuda", fast_prefill=fast_prefill, cache_ram_mb=ram_mb)
+    if tuning_s:
+        from warmslot.kernels.cuda.tuning import tune
+
+        choices = tune(build_ops(weights), kv_shape(weights.spec), limits, tuning_s)
+        stage = PipelineStage(range(len(weights.spec.layers)), choices=tuple(choices.items()))
+        settings = settings.updated(stages=(stage,))
     with closing(load_engine(weights, limits, settings)) as engine:
         yield Driver(engine)

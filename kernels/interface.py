@@ -45,7 +45,8 @@ class SequenceChunk(NamedTuple):
     """Consecutive tokens of one sequence: a piece of a chunked prefill, or the one token of a decode step.
 
     That one token may be negative: `~i` stands for the token of draw `i` of the step submitted just before, which the
-    host has not seen yet. Only a runner with two steps in flight on one device is given such a token.
+    host has not seen yet. Only a runner with two steps in flight on one device is given such a token,
+    or a draw with `unseen`.
 
     The last `len(checks)` tokens are drafts. They are computed like any others, and each is verified by a draw at the
     row before it. Until the state next changes, it may be advanced, copied or read from the position of any draft or
@@ -85,6 +86,26 @@ KvBlob = bytes | memoryview
 """Serialised KV, alike on every backend: the rows of `kv_codec.py`, as [token][layer][key, value][head]."""
 
 
+class QueuedBlob:
+    """A blob that may still be on its way from a device."""
+
+    def __init__(self, size: int, wait: Callable[[], KvBlob]) -> None:
+        self._size = size
+        self._blob: KvBlob | Callable[[], KvBlob] = wait
+
+    def __len__(self) -> int:
+        return self._size
+
+    def result(self) -> KvBlob:
+        if callable(self._blob):
+            self._blob = self._blob()
+        return self._blob
+
+
+def arrived(blob: KvBlob | QueuedBlob) -> KvBlob:
+    return blob.result() if isinstance(blob, QueuedBlob) else blob
+
+
 class KvStore(ABC):
     """Holds KV pages and sequences' states."""
 
@@ -94,6 +115,10 @@ class KvStore(ABC):
     @abstractmethod
     def read_rows(self, page: int, count: int) -> bytes:
         """Returns the blob of the page's first tokens. A KVarN side is all zeros unless those fill the page."""
+
+    def queue_read(self, page: int, count: int) -> bytes | QueuedBlob:
+        """Reads as `read_rows` does, but need not wait for the device. The page may be written again at once."""
+        return self.read_rows(page, count)
 
     @abstractmethod
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
@@ -142,12 +167,26 @@ class ModelRunner(KvStore):
     is_pipeline_parallel = False
     """Whether the steps in flight are on different devices at once. Such a runner takes no negative token."""
 
+    step_sizes: Sequence[int] = ()
+    """The numbers of rows, ascending, that the device computes with little waste. Empty if any is as good."""
+
     last_step_s: float
     """How long the device worked on the step last collected, without the time that it queued or lay finished."""
 
     @abstractmethod
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         """Starts a step that writes the chunks' KV. It keeps no reference to the chunks, whose lists go on changing."""
+
+    def submit_forward(self, batch: Sequence[SequenceChunk]) -> None:
+        """Starts a step as `submit` does, but for its sampling, so that draws which need the host can come later.
+
+        The chunks' draws only mark the rows to sample. Only a runner that takes negative tokens is asked for this.
+        """
+        raise NotImplementedError
+
+    def submit_draws(self, draws: Sequence[SamplerInput]) -> None:
+        """Completes the step of `submit_forward`, which must happen before another step is submitted."""
+        raise NotImplementedError
 
     @abstractmethod
     def collect(self) -> list[SamplerOutput]:

@@ -19,6 +19,7 @@ MIROSTAT_FIT_TOKENS = 100
 # adaptive_p gives a token whose probability is d widths from its target the logit -sharpness * d * d / (1 + d).
 ADAPTIVE_WIDTH = 0.3
 ADAPTIVE_SHARPNESS = 10.0
+_COUNTER = struct.Struct("<QQB")  # the seed, the position and the purpose of a random number
 
 
 class Step(IntEnum):
@@ -100,9 +101,12 @@ DRAW = np.dtype(
 OUTPUT = np.dtype([("token", np.int64), ("logprob", np.float64), ("surprise", np.float64), ("top_count", np.int64)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SamplerParams:
-    """The settings that last for a whole request. Each matters only if its step is in `steps`. Defaults are greedy."""
+    """The settings that last for a whole request. Each matters only if its step is in `steps`. Defaults are greedy.
+
+    They are compared by identity, so that looking up their encoding costs a step little.
+    """
 
     steps: tuple[Step, ...] = (Step.TEMPERATURE,)
     seed: int = 0
@@ -120,11 +124,53 @@ class SamplerParams:
     min_keep: int = 1  # at least 1
     top_logprobs: int = -1  # -1: no logprobs at all; at most the vocabulary's size
     post_sampling: bool = False
+    state_rate: float = 0.0  # Mirostat's learning rate, or one minus adaptive_p's decay
+    state_target: float = 0.0  # the surprise that Mirostat aims at, or the probability that adaptive_p does
 
     @cached_property
     def record(self) -> np.void:
         steps = self.steps + (0,) * (MAX_STEPS - len(self.steps))
         return np.array([(*(getattr(self, name) for name in _INTEGERS + _REALS), len(self.steps), steps)], PARAMS)[0]
+
+
+class Penalties(NamedTuple):
+    """Each token of the window gets `count * -frequency - presence`, computed in float32."""
+
+    window: NDArray[np.int32]
+    frequency: float
+    presence: float
+
+
+class Dry(NamedTuple):
+    """A token that would extend a repeat of `length` gets `-multiplier * base ** (length - allowed)`.
+
+    That is computed in float32, and the power by multiplying the squares of the base, from the lowest on.
+    """
+
+    window: NDArray[np.int32]
+    multiplier: float
+    base: float
+    allowed: int
+    longest: int  # a longer repeat counts as this long, and none counts if this is below `allowed`
+    breakers: Mask  # the tokens that are never penalised; as the unseen token, each makes `longest` 0
+    endings: Mask | None  # further tokens that do the latter, since they complete a longer breaker
+
+
+class Unseen(NamedTuple):
+    """Lets the device finish a draw that depends on a token which the host has not seen.
+
+    The device appends that token to each window, and makes the edits that the host would have made, bit for bit. It
+    takes `mu` and `adapted_target` from the state that the token's draw left.
+    """
+
+    draw_index: int  # of that draw, in the step before
+    penalties: Penalties | None = None
+    dry: Dry | None = None
+
+
+def longest_window(vocab_size: int) -> int:
+    """Returns how many tokens a window of `Unseen` may have, counting the unseen one."""
+    return max(vocab_size, 1024)
 
 
 class SamplerInput(NamedTuple):
@@ -133,13 +179,14 @@ class SamplerInput(NamedTuple):
     params: SamplerParams = SamplerParams()
     position: int = 0
     edits: tuple[Edits, Edits, Edits] = (NO_EDITS, NO_EDITS, NO_EDITS)  # the bias must leave a token unbanned
-    mu: float = 0.0  # mirostat's bound on surprise, in bits
+    mu: float = 0.0  # Mirostat's bound on surprise in bits, or adaptive_p's average probability
     mask: Mask | None = None  # it must allow a token that the bias leaves, and the chain must start with the bias
     adapted_target: float = 0.0  # the probability, from 0 to 1, that adaptive_p favours
+    unseen: Unseen | None = None
 
     def chance(self, purpose: Purpose) -> float:
         """Returns a uniform number in [0, 1) that depends only on the seed, the position and the purpose."""
-        digest = blake2b(struct.pack("<QQB", self.params.seed, self.position, purpose), digest_size=8).digest()
+        digest = blake2b(_COUNTER.pack(self.params.seed, self.position, purpose), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
 
     @property
@@ -152,6 +199,26 @@ class SamplerOutput(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
     surprise: float = 0.0  # -log2 of its probability among the tokens that the chain left, before adaptive_p
+    mu: float | None = None  # for the next draw, if the device has a use for it and so has computed it
+
+
+def next_mu(params: SamplerParams, mu: float, drawn: SamplerOutput) -> float:
+    """Returns `mu` for the draw after this one."""
+    if drawn.mu is not None:
+        return drawn.mu
+    if params.steps[-1:] == (Step.ADAPTIVE_P,):
+        return mu + params.state_rate * (2.0**-drawn.surprise - mu)
+    return mu - params.state_rate * (drawn.surprise - params.state_target) if params.state_rate else mu
+
+
+def adapted_target(params: SamplerParams, mu: float) -> float:
+    """adaptive_p aims as far above its target as the average has fallen below it. A device gets the same float32."""
+    return min(1.0, max(0.0, 2 * as_float32(params.state_target) - as_float32(mu)))
+
+
+def as_float32(value: float) -> float:
+    """Rounds a setting to a finite float32."""
+    return float(np.float32(min(max(value, -LOGIT_LIMIT), LOGIT_LIMIT)))
 
 
 class PackedSamplerInputs:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmslot.kernels.interface import Inserted, KvBlob, KvStore, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import Inserted, KvBlob, KvStore, ModelRunner, QueuedBlob, SequenceChunk, arrived
 from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
@@ -25,7 +25,7 @@ class JoinedRunner(ModelRunner):
 
     def __init__(self, parts: Sequence[tuple[KvStore, KvShape]], last: ModelRunner) -> None:
         """`last` computes the model's last layer, and has the buffers and the hidden states that callers see."""
-        self._parts, self.last = parts, last
+        self._parts, self.last, self.step_sizes = parts, last, last.step_sizes
         self._stateful = [(store, kv) for store, kv in parts if kv.has_state]
 
     def check(self) -> None:
@@ -47,6 +47,15 @@ class JoinedRunner(ModelRunner):
 
     def read_rows(self, page: int, count: int) -> bytes:
         return join_layers([store.read_rows(page, count) for store, _ in self._for_pages()], count)
+
+    def queue_read(self, page: int, count: int) -> bytes | QueuedBlob:
+        parts = [store.queue_read(page, count) for store, _ in self._for_pages()]
+
+        def joined() -> bytes:
+            return join_layers(list(map(arrived, parts)), count)
+
+        is_queued = any(isinstance(part, QueuedBlob) for part in parts)
+        return QueuedBlob(sum(map(len, parts)), joined) if is_queued else joined()
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
         parts = split_layers(blob, [kv.token_bytes for _, kv in self._parts])

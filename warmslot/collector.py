@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_OBJECTS_OF_A_STEP = 5000
+"""A step of 256 streams makes fewer objects than this, and frees them without the collector."""
 
 
 @contextmanager
@@ -20,7 +22,12 @@ def rare_collections() -> Iterator[None]:
 
 
 def release_garbage() -> None:
-    """Collects, and has glibc return its free memory, which it would otherwise keep for later allocations."""
+    """Ends a process's start. It collects, and has glibc return the free memory that it would otherwise keep.
+
+    What is left lives as long as the process, so later collections, which stop every thread, need not walk it.
+    """
     gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_OF_A_STEP)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

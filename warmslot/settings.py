@@ -6,6 +6,7 @@ The flags' defaults are declared here. A field's name occurs in only one group, 
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
+from warmslot.kernels.cuda.runtime.choices import Choice
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.requests import CacheOptions
 
@@ -119,6 +120,8 @@ class PipelineStage(NamedTuple):
 
     layers: range
     gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
+    switches: tuple[str, ...] = ()  # those with which the kernels passed their check on that GPU
+    choices: tuple[tuple[str, Choice], ...] = ()  # what the tuner found there
 
 
 @dataclass(frozen=True)

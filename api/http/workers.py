@@ -35,7 +35,6 @@ class Workers:
 def favour_the_event_loop() -> None:
     """Tunes the whole process, once it has loaded what it will keep."""
     release_garbage()
-    gc.freeze()  # a full collection stops every thread, and need not walk the modules and the vocabulary
     sys.setswitchinterval(_SWITCH_INTERVAL_S)  # beside a busy thread, the loop waits this long after each system call
 
 

@@ -7,6 +7,7 @@ therefore ten launches, and the buffer between two fused operations is never fil
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, singledispatchmethod
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,17 +21,19 @@ from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
 from warmslot.kernels.cuda.kv_quant.pool import QuantisedPool
 from warmslot.kernels.cuda.kv_quant.store import undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
-from warmslot.kernels.cuda.matmul import gemm, ordering, unpacking
+from warmslot.kernels.cuda.matmul import ordering, plans, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.moe import clusters, experts
 from warmslot.kernels.cuda.recurrent import delta_net
 from warmslot.kernels.cuda.recurrent.states import States
 from warmslot.kernels.cuda.runtime import device, step_inputs, switches
+from warmslot.kernels.cuda.runtime.choices import Choices, tuned_or_first
 from warmslot.kernels.cuda.runtime.dataflow import form_wanted, next_takes_source
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL, Step, StepInputs
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
+from warmslot.kernels.cuda.runtime.work_list import list_work
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.interface import EngineLimits, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_format import KvFormat, is_quantised
@@ -44,12 +47,27 @@ Launch = Callable[[Step, int], None]
 """Launches an operation's kernels, given the step and the number of rows that its buffer has in that step."""
 
 
+class _Emitted(NamedTuple):
+    sampled_only: bool
+    launch: Launch
+    waits_for_host: bool = False  # so no graph can hold it
+
+
 class _TableKey(NamedTuple):
     """Attention layers that agree in these share their tables."""
 
     sampled_only: bool
     sliding: bool
     group: int
+
+
+def _launch_all(launches: Sequence[_Emitted], step: Step) -> None:
+    for each in launches:
+        each.launch(step, step.sampled_rows if each.sampled_only else step.rows)
+
+
+def _list_work(inputs: StepInputs, step: Step, count: int) -> None:
+    list_work.launch((step.chunks,), work=inputs.work, rows=inputs.rows, group=inputs.group, padded_rows=count)
 
 
 class Lowering:
@@ -64,9 +82,11 @@ class Lowering:
         allocate: device.Allocate,
         borrowed: Mapping[Stack, Packed],
         owner: "Lowering | None" = None,
+        choices: Choices | None = None,
     ) -> None:
         """`owner` has the pages and the states if the KV is borrowed."""
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
+        self.choices, self._has_graphs = dict(choices or {}), not switches.is_set(switches.NO_GRAPHS)
         self.storage = Storage(limits, allocate, borrowed)
         frequencies = ops.key_frequencies(op_list, len(kv.paged))
         make_pool = Pool if kv.format == KvFormat() else QuantisedPool
@@ -81,21 +101,25 @@ class Lowering:
         self.sampler: sampling.Sampler | None = None
         self.moe_ops: list[ops.Experts] = []
         self.host: HostExperts | None = None  # set by the runner if any experts are offloaded to the CPU
-        self.launches: list[tuple[Buffer, Launch]] = []
-        self.hidden_launches: list[tuple[Buffer, Launch]] = []
+        self.products: list[tuple[ops.Matmul, plans.Product]] = []
+        self.attentions: dict[str, tuple[ops.Attention, paged.AttentionKernel]] = {}  # by the name of their choice
+        self._launches: list[_Emitted] = []
+        self._hidden_launches: list[_Emitted] = []
+        self.loaded = Step(0, 0, 0, 0)  # the last step, without padding
         self.hidden: Buffer | None = None
-        self.kernels: set[Kernel] = set()
+        self.kernels: set[Kernel] = {list_work}
         self._deferred: dict[Buffer, Callable[[Step, int], Source]] = {}
         self._forms: dict[Buffer, int] = {}  # the form in which each buffer was last written
         for index, op in enumerate(op_list):
             self._add(op, op_list[index + 1 :])
         self.storage.allocate_scratch()
-        if switches.is_set(switches.NO_GRAPHS) or any(op.on_host for op in self.moe_ops):
-            self.inputs.graph_steps.clear()  # a graph cannot wait for the CPU's experts
+        self._launches[:0] = [_Emitted(key.sampled_only, partial(_list_work, own)) for key, own in self.tables.items()]
 
     def load(self, batch: Sequence[SequenceChunk]) -> Step:
         """Queues the uploads of all tables that the launches read."""
-        step = self.inputs.load(batch)
+        step = self.loaded = self.inputs.load(batch)
+        if self._has_graphs and not self._uses_torch(step, step.rows):
+            step = self.inputs.padded(step)
         self.states.begin_step(batch)
         for load in self._loaders:
             load(batch)
@@ -108,23 +132,35 @@ class Lowering:
         """Loads the tables of the layers that attend only at the sampled rows."""
         if (tail := self._tails.get(True)) and tail.tail.tokens:
             tail.load(chunks)
-        steps = {key.group: own.load(chunks, step.sampled_rows) for key, own in self.tables.items() if key.sampled_only}
-        return step._replace(of_sampled=steps[max(steps)]) if step.prefill_items else step
+        tables = sorted((own for key, own in self.tables.items() if key.sampled_only), key=lambda own: own.group)
+        *_, largest = [own.load(chunks) for own in tables]
+        if not step.prefill_items:
+            return step
+        return step._replace(of_sampled=largest if step.prefill_chunks else tables[-1].padded(largest))
 
-    def launch(self, step: Step) -> None:
-        for buffer, launch in self.launches:
-            if count := step.sampled_rows if buffer.sampled_only else step.rows:
-                launch(step, count)
+    def forget_tables(self) -> None:
+        for table in self.tables.values():
+            table.forget_tables()
+
+    def calls(self, step: Step) -> list[Callable[[], None]]:
+        """Returns what runs the step, again and again: a graph for each run of launches between the CPU's experts."""
+        is_captured, calls = self._has_graphs and not step.prefill_chunks, []
+        due = [each for each in self._launches if step.sampled_rows or not each.sampled_only]
+        for waits_for_host, run in groupby(due, lambda each: each.waits_for_host):
+            launch = partial(_launch_all, list(run), step)
+            calls.append(device.capture(launch) if is_captured and not waits_for_host else launch)
+        return calls
 
     def launch_hidden(self, step: Step) -> torch.Tensor:
         """Runs the `HiddenStates` operation and returns its rows, padding included."""
         assert self.hidden
-        for _, launch in self.hidden_launches:
-            launch(step, step.rows)
+        for each in self._hidden_launches:
+            each.launch(step, step.rows)
         return self.storage.rows(self.hidden)[:, : self.hidden.width]
 
-    def _emit(self, buffer: Buffer, launch: Launch, *kernels: Kernel) -> None:
-        (self.hidden_launches if self.hidden else self.launches).append((buffer, launch))
+    def _emit(self, buffer: Buffer, launch: Launch, *kernels: Kernel, waits_for_host: bool = False) -> None:
+        launches = self._hidden_launches if self.hidden else self._launches
+        launches.append(_Emitted(buffer.sampled_only, launch, waits_for_host))
         self.kernels.update(kernels)
 
     def _emit_kernel(self, buffer: Buffer, kernel: Kernel, parts: int, threads: int = 0, /, **arguments: Any) -> None:
@@ -148,7 +184,7 @@ class Lowering:
         return self._target(buffer, form_wanted(buffer, later))
 
     def _uses_torch(self, step: Step, count: int) -> bool:
-        return self._is_fast and step.prefill_items > 0 and count >= fast_prefill.LEAST_ROWS
+        return self._is_fast and bool(step.prefill_chunks) and count >= fast_prefill.LEAST_ROWS
 
     def _copy(self, buffer: Buffer, out: Target) -> None:
         self._elementwise(buffer, rows.copy_rows, x=self._source(buffer), out=out, chosen=None, chooses=0)
@@ -277,10 +313,11 @@ class Lowering:
 
         def launch(step: Step, count: int) -> None:
             assert self.host
+            count = self.loaded.sampled_rows if op.x.sampled_only else self.loaded.rows
             sums = device.to_device(self.host.compute(op, *device.to_host(x[:count], scores[:count])))
             (out[:count].add_ if op.residual else out[:count].copy_)(sums)
 
-        self._emit(op.x, launch)
+        self._emit(op.x, launch, waits_for_host=True)
 
     @_add.register
     def _experts(self, op: ops.Experts, later: Sequence[Op]) -> None:
@@ -308,9 +345,10 @@ class Lowering:
         storage, stride = self.storage, stride_of(op.out)
         parts = [storage.packed(stack) for stack in stacks(op.weights)]
         inputs = self._matmul_inputs(op.x, {input_form(part.type) for part in parts})
-        storage.reserve("partials", stride * gemm.partial_rows(op.out.width, op.x.width, storage.most_rows(op.out)))
+        self.products.append((op, product := plans.Product(parts, storage.most_rows(op.out), self.choices)))
+        storage.reserve("partials", stride * product.partial_rows)
+        self.kernels.update(product.kernels)
         for part in parts:
-            self.kernels.update(gemm.kernels_for(part.type, storage.most_rows(op.out)))
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
                 self.kernels.add(unpacking.UNPACK[part.type])
@@ -319,7 +357,7 @@ class Lowering:
                 self.kernels.add(ordering.order_columns)
 
         def launch(step: Step, count: int) -> None:
-            partials, first, splits = storage.scratch["partials"], 0, gemm.splits_of(op.out.width, op.x.width, count)
+            partials, first = storage.scratch["partials"], 0
             for part in parts:
                 x = inputs[input_form(part.type)]
                 if part.order is not None:
@@ -328,19 +366,19 @@ class Lowering:
                     out = partials[: count * stride].view(count, stride)[:, first:]
                     fast_prefill.multiply(part, x[:count], out, storage.scratch["torch"].view(torch.int16))
                 else:
-                    gemm.multiply(part, x, count, splits, partials[first:], stride)
+                    product.multiply(part, x, count, partials[first:], stride)
                 first += part.rows
 
         bias = None if op.bias is None else storage.vector(op.bias)
         residual = storage.rows(op.out) if op.residual else None
         extras = float(1 / INPUT_SCALE), bias, int(bias is not None), residual, int(op.residual)
 
-        def product(step: Step, count: int) -> Source:
-            partials = 1 if self._uses_torch(step, count) else gemm.splits_of(op.out.width, op.x.width, count).partials
+        def result(step: Step, count: int) -> Source:
+            partials = 1 if self._uses_torch(step, count) else product.plan(count).partials
             return Source(storage.scratch["partials"], stride, partials, count * stride, *extras)
 
         self._emit(op.out, launch)
-        self._defer(op.out, product, later)
+        self._defer(op.out, result, later)
 
     @_add.register
     def _rope_angles(self, op: ops.RopeAngles, later: Sequence[Op]) -> None:
@@ -386,10 +424,16 @@ class Lowering:
         queries = paged.queries_of(qkv, self._group(op), keys.head_size, op.is_two_way)
         kernel_of = quantised.attention_kernel if quantised else partial(paged.f16_kernel, keys.head_size)
         decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
+        names = [f"{each.kernel.name}, {op.heads} heads on {keys.kv_heads}" for each in (decode, prefill)]
+        self.attentions |= {names[DECODE]: (op, decode), names[PREFILL]: (op, prefill)}
+
+        def plan(kind: int) -> paged.Plan:
+            return tuned_or_first(self.choices, names[kind], (decode, prefill)[kind].plans())
+
         sinks = None if op.sinks is None else storage.vector(op.sinks)
         storage.reserve("partial sums", inputs.max_partials * op.heads * keys.head_size)
         storage.reserve("partial weights", inputs.max_partials * op.heads * 2)
-        is_plain = not op.sliding and sinks is None and not quantised
+        is_plain = not op.sliding and sinks is None and not quantised and device.is_ampere_or_newer()
         if suits_torch := self._is_fast and is_plain and keys.head_size <= fast_prefill.MAX_HEAD_SIZE:
             storage.reserve("torch", fast_prefill.gathered_elements(self._kv.heads(op.layer), self._limits) // 2)
         if rotated := quantised if is_quantised(self._kv.format.values) else None:
@@ -403,7 +447,7 @@ class Lowering:
             attended = Target(storage.scratch["partials"], out.stride, F32) if rotated else out
             where = {"work": inputs.work, "queries": queries, "partials": partials, "out": attended}
             if step.decode_items:
-                decode.launch(step.decode_items, keys, **where)
+                decode.launch(plan(DECODE), step.decode_items, keys, **where)
                 paged.merge(count, inputs.rows, partials, op.heads, keys, attended)
             sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
             is_causal = not (op.is_two_way and any(chunk.two_way_end for chunk in step.prefill_chunks))
@@ -412,7 +456,7 @@ class Lowering:
                     scratch = storage.scratch["torch"]
                     fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
             elif step.prefill_items:
-                prefill.launch(step.prefill_items, keys, **where)
+                prefill.launch(plan(PREFILL), step.prefill_items, keys, **where)
             if rotated:
                 rotated.undo_hadamard(count, attended.data, op.heads, out)
 
@@ -431,7 +475,7 @@ class Lowering:
     @_add.register
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:
         self.sampler = sampler = sampling.Sampler(self.storage.rows(op.logits), op.logits.width, self._allocate)
-        self._emit(op.logits, lambda step, count: sampler.launch(count), *sampling.KERNELS)
+        self._emit(op.logits, lambda step, count: sampler.launch(count) if step.samples else None, *sampling.KERNELS)
 
     @_add.register
     def _hidden_states(self, op: ops.HiddenStates, later: Sequence[Op]) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,18 +13,23 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from warmslot.kernels.cuda.lowering import Lowering
+from warmslot.kernels.cuda.matmul.plans import step_sizes
 from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime.choices import Choices
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.runtime.step_inputs import Step
 from warmslot.kernels.cuda.runtime.storage import Storage, stacks_of
-from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, QueuedBlob, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.sampler_io import SamplerOutput
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 """Raise it with any change that can alter a bit of KV, since it is part of every page hash."""
+
+MOST_GRAPHS = 128
+"""The shapes of step whose graphs are kept. Each is captured when it first occurs."""
 
 
 def device_bytes(
@@ -37,7 +42,7 @@ def device_bytes(
     sizes = []
 
     def allocate(*shape: int, dtype: torch.dtype) -> torch.Tensor:
-        sizes.append((tensor := torch.empty(shape, dtype=dtype, device="meta")).nbytes)
+        sizes.append((tensor := device.without_memory(*shape, dtype=dtype)).nbytes)
         return tensor
 
     other = Storage(limits, allocate, {})
@@ -50,14 +55,15 @@ def device_bytes(
 
 class _Submitted(NamedTuple):
     start: device.Event
-    end: device.Event
+    end: device.Event  # of its computing
+    done: device.Event  # of that and of all that was added to the step later
     read_outputs: Callable[[], list[SamplerOutput]]
     step: Step
     rows: int  # without padding
 
 
 class CudaRunner(ModelRunner):
-    """Runs a model on one GPU, and replays small steps as CUDA graphs."""
+    """Runs a model on one GPU, and replays its steps as CUDA graphs."""
 
     steps_in_flight = 2
 
@@ -70,22 +76,23 @@ class CudaRunner(ModelRunner):
         show_progress: bool = False,
         host_threads: int = 1,
         beside: "CudaRunner | None" = None,
+        choices: Choices | None = None,
     ) -> None:
         """`host_threads` compute the experts that are `on_host`. `beside` shares its weights and any borrowed KV."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         borrowed = beside._lowering.storage.weights if beside else {}
         owner = beside._lowering if beside and kv.is_borrowed else None
-        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed, owner)
+        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed, owner, choices)
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
         for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
             kernel.prepare()
-        for inputs in lowering.tables.values():
-            inputs.clear()
         device.Event().wait()  # a kernel may read its weights before the work ahead of it has ended
-        self._graphs = {step: device.capture(partial(lowering.launch, step)) for step in lowering.inputs.graph_steps}
+        self._calls = lru_cache(MOST_GRAPHS)(lowering.calls)
+        of_all_rows = [product for op, product in lowering.products if not op.out.sampled_only]
+        self.step_sizes = step_sizes(of_all_rows, lowering.choices)
         self._submitted: deque[_Submitted] = deque()
         if offloaded := {op: index for index, op in enumerate(lowering.moe_ops) if op.on_host}:
             from warmslot.kernels.cpu.moe.experts import HostExperts  # other models need not import the CPU's kernels
@@ -95,35 +102,52 @@ class CudaRunner(ModelRunner):
             self.numerics += f"/experts-{sum(1 << index for index in offloaded.values()):x}-on-{CpuRunner.numerics}"
             self.has_short_sums = CpuRunner.has_short_sums
 
-    @device.detect_device_loss()
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
-        lowering, sampler = self._lowering, self._lowering.sampler
-        step = lowering.load(batch)
-        if sampler:
-            sampler.load([draw for chunk in batch for draw in chunk.draws])
-        start = device.Event()
-        if replay := self._graphs.get(step):
-            replay()
-        else:
-            lowering.launch(step)
-        read_outputs = sampler.fetch() if sampler else list
-        rows = sum(len(chunk.tokens) for chunk in batch)
-        self._submitted.append(_Submitted(start, end := device.Event(), read_outputs, step, rows))
-        for chunk in batch:
-            lowering.pool.note_writes(chunk.pages[chunk.position // PAGE_TOKENS : pages_for(chunk.end)], end)
-        lowering.states.note_writes((chunk.state for chunk in batch), end)
+        self._submit(batch, samples=True)
+
+    def submit_forward(self, batch: Sequence[SequenceChunk]) -> None:
+        self._submit(batch, samples=False)
+
+    @device.detect_device_loss()
+    def submit_draws(self, draws: Sequence[SamplerInput]) -> None:
+        sampler, last = self._lowering.sampler, self._submitted[-1]
+        assert sampler
+        sampler.load(draws)
+        sampler.launch(len(draws))
+        self._submitted[-1] = last._replace(read_outputs=sampler.fetch(), done=device.Event())
+
+    @device.detect_device_loss()
+    def _submit(self, batch: Sequence[SequenceChunk], samples: bool) -> None:
+        lowering = self._lowering
+        sampler = lowering.sampler if samples else None
+        try:
+            step = lowering.load(batch)._replace(samples=samples)
+            if sampler:
+                sampler.load([draw for chunk in batch for draw in chunk.draws])
+            calls = lowering.calls(step) if step.prefill_chunks else self._calls(step)
+            start = device.Event()
+            for call in calls:
+                call()
+        except BaseException:
+            lowering.forget_tables()
+            raise
+        read_outputs, end = sampler.fetch() if sampler else list, device.Event()
+        self._submitted.append(_Submitted(start, end, end, read_outputs, step, lowering.loaded.rows))
+        written = [page for each in batch for page in each.pages[each.position // PAGE_TOKENS : pages_for(each.end)]]
+        lowering.pool.note_writes(written, end)
+        lowering.states.note_writes([chunk.state for chunk in batch], end)
 
     @device.detect_device_loss()
     def fetch_states(self) -> Callable[[], NDArray[np.float32]]:
         last = self._submitted[-1]
         copy = device.download(self._lowering.launch_hidden(last.step)[: last.rows])
-        self._submitted[-1] = last._replace(end=device.Event())
+        self._submitted[-1] = last._replace(done=device.Event())
         return copy.numpy
 
     @device.detect_device_loss()
     def collect(self) -> list[SamplerOutput]:
-        start, end, read_outputs, *_ = self._submitted.popleft()
-        end.wait()
+        start, end, done, read_outputs, *_ = self._submitted.popleft()
+        done.wait()
         self.last_step_s = end.seconds_since(start)
         return read_outputs()
 
@@ -134,6 +158,10 @@ class CudaRunner(ModelRunner):
     @device.detect_device_loss()
     def read_rows(self, page: int, count: int) -> bytes:
         return self._lowering.pool.read_rows(page, 0, count)
+
+    @device.detect_device_loss()
+    def queue_read(self, page: int, count: int) -> QueuedBlob:
+        return self._lowering.pool.queue_read(page, count)
 
     @device.detect_device_loss()
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int = 0) -> None:
@@ -161,7 +189,7 @@ class CudaRunner(ModelRunner):
         """Frees the device's memory now, for the next runner."""
         with suppress(RuntimeError):  # the call that met a device fault has already reported it
             device.Event().wait()
-        self._graphs.clear()
+        self._calls.cache_clear()
         self._submitted.clear()
         if host := vars(self._lowering).get("host"):  # a second close finds nothing
             host.close()

@@ -1,7 +1,10 @@
 """Sampling in plain torch. The whole row is kept throughout, with -inf for a token that is out."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +15,18 @@ from warmslot.kernels.sampler_io import (
     MIN_REPORTED_LOGPROB,
     MIN_TEMPERATURE,
     MIROSTAT_FIT_TOKENS,
+    NO_EDITS,
+    Dry,
     Edits,
+    Mask,
+    Penalties,
     Purpose,
     SamplerInput,
     SamplerOutput,
     SamplerParams,
     Step,
+    adapted_target,
+    next_mu,
 )
 
 
@@ -44,6 +53,50 @@ def sample(logits: Tensor, draw: SamplerInput) -> SamplerOutput:
     if params.post_sampling:
         top = [entry for entry in top if entry[1] >= MIN_REPORTED_LOGPROB]
     return SamplerOutput(token, float(logprobs[token]), tuple(top), surprise)
+
+
+def completed(draw: SamplerInput, before: SamplerOutput) -> SamplerInput:
+    """Returns the draw that the host would have described, had it seen the output of the draw before."""
+    assert draw.unseen
+    (_, penalties, dry), mu = draw.unseen, next_mu(draw.params, draw.mu, before)
+    with np.errstate(over="ignore", invalid="ignore"):
+        by_count = _penalties(penalties, before.token) if penalties else NO_EDITS
+        edits = draw.edits[Step.BIAS], by_count, _repeats(dry, before.token) if dry else NO_EDITS
+    target = adapted_target(draw.params, mu) if Step.ADAPTIVE_P in draw.params.steps else 0.0
+    return draw._replace(edits=edits, mu=mu, adapted_target=target, unseen=None)
+
+
+def _as_edits(amounts: Mapping[int, np.float32]) -> Edits:
+    tokens = sorted(amounts)
+    limited = _limited(torch.tensor([float(amounts[token]) for token in tokens]))
+    return Edits(np.array(tokens, np.int32), limited.float().numpy())
+
+
+def _penalties(penalties: Penalties, token: int) -> Edits:
+    frequency, presence = np.float32(penalties.frequency), np.float32(penalties.presence)
+    counts = Counter([*penalties.window.tolist(), token])
+    return _as_edits({each: np.float32(count) * -frequency - presence for each, count in counts.items()})
+
+
+def _repeats(dry: Dry, token: int) -> Edits:
+    def is_in(mask: Mask | None, token: int) -> bool:
+        return mask is not None and bool(mask[token // 32] >> token % 32 & 1)
+
+    window, lengths = [*dry.window.tolist(), token], dict[int, int]()
+    longest = 0 if is_in(dry.breakers, token) or is_in(dry.endings, token) else dry.longest
+    for end in range(1, len(window)):
+        length = 0
+        while length < min(end, longest) and window[end - 1 - length] == window[-1 - length]:
+            length += 1
+        if length >= dry.allowed and not is_in(dry.breakers, window[end]):
+            lengths[window[end]] = max(length, lengths.get(window[end], 0))
+    amounts = {}
+    for each, length in lengths.items():
+        power, square = np.float32(1), np.float32(dry.base)
+        for bit in reversed(f"{length - dry.allowed:b}"):
+            power, square = power * square if bit == "1" else power, square * square
+        amounts[each] = -np.float32(dry.multiplier) * power
+    return _as_edits(amounts)
 
 
 def _apply(step: Step, logits: Tensor, draw: SamplerInput) -> Tensor:

@@ -13,6 +13,7 @@ from warmslot.kernels.cuda.runtime.compile_check import shipped_kernels
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+ARCHITECTURES = "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120"
 
 
 def require_success(*arguments, cwd=ROOT, **variables):
@@ -27,11 +28,18 @@ def test_every_kernel_assembles_without_spills_or_float64():
     names = [kernel.name for kernel in shipped_kernels() if kernel.function.__name__ not in typed]
     names += ["* q4_0*", "matmul bf16 8", "matmul q6_k 128", "matmul iq1_m 32"]
     names += ["attend_quantised q4_0 kvarn7 bf16 64 *"]
-    require_success("warmslot", "doctor", "--compile-for", "sm_80", "sm_89", "sm_90", "sm_120", "--kernels", *names)
+    require_success("warmslot", "doctor", "--compile-for", *ARCHITECTURES, "--kernels", *names)
 
 
 def test_compiled_kernels_on_an_emulated_gpu():
     require_success("tests.cuda.emulator", "pytest", "-q", "tests/cuda/emulator/checks.py")
+
+
+def test_the_stand_ins_for_sm_75_on_an_emulated_t4():
+    chosen = "a_decoder or every_plan or wide_heads or quantised_kv or experts_in_both"
+    require_success(
+        "tests.cuda.emulator", "pytest", "-q", "tests/cuda/emulator/checks.py", "-k", chosen, EMULATED_GPU="T4"
+    )
 
 
 def test_kernels_compiled_in_one_checkout_load_in_another_without_compiling(tmp_path):

@@ -70,7 +70,7 @@ def test_a_step_that_checks_drafts_replays_a_graph(sequences, count, context):
         [0] * (1 + count), context - 1 - count, [0] * (context // 64), SamplerInput(), checks=[SamplerInput()] * count
     )
     step = inputs.load([chunk] * sequences)
-    assert step in inputs.graph_steps and step.sampled_rows == sequences * (1 + count)
+    assert not step.prefill_items and inputs.padded(step).sampled_rows == sequences * (1 + count)
 
 
 def test_a_runner_beside_another_shares_its_weights_and_outlives_it():

@@ -9,6 +9,7 @@ import pytest
 from tests.cuda.parts import CUDA
 from warmslot.kernels.cuda.moe import expert_matmul, experts
 from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
+from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
@@ -42,9 +43,9 @@ def test_quick_experts_match_their_reference_in_any_batch(shape, token_counts):
 
 
 def test_rows_that_pad_a_graph_or_score_nan_are_routed_within_bounds(monkeypatch):
+    monkeypatch.setattr(device, "capture", lambda launches: launches)
     op, seen = lone_op(SMALL), []
     with closing(CudaRunner([op], NO_KV, ROOM)) as runner:
-        runner._graphs.clear()
         monkeypatch.setattr(expert_matmul, "multiply", lambda _, __, groups, ___: seen.append(groups.counts.clone()))
         runner.write(op.scores, np.array([[np.nan] * 3, [-np.inf, np.inf, np.nan], [0, 1, 2], [0, 1, 2]], "f"))
         runner.run([SequenceChunk([0] * 3, 0, [0])])
@@ -52,10 +53,10 @@ def test_rows_that_pad_a_graph_or_score_nan_are_routed_within_bounds(monkeypatch
 
 
 def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
+    monkeypatch.setattr(device, "capture", lambda launches: launches)
     op, rng = lone_op(SMALL), np.random.default_rng(0)
     inputs = {buffer: floats(rng, 1, buffer.width) for buffer in (op.x, op.scores, op.out)}
     with CUDA.references([op], replace(ROOM, batch_tokens=1)) as references:
-        references.tested._graphs.clear()
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(experts.activate, "launch", lambda *_, **__: 1 / 0)
             references.tested.run([SequenceChunk([0], 0, [0])])

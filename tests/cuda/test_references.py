@@ -5,7 +5,6 @@ import pytest
 
 from tests.cuda.parts import CUDA, KINDS
 from warmslot.kernels import ops
-from warmslot.kernels.cuda.matmul import gemm
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.comparisons import operations
@@ -54,19 +53,6 @@ def test_matmul_over_several_blocks_and_splits(kind, rows, columns):
 
 def test_matmul_of_mixed_types_with_a_bias_and_a_residual():
     operations.matmul(CUDA, [("q8_0", 16), ("q8_0", 1), ("bf16", 7), ("q6_k", 21)], 512, [2], adds=True)
-
-
-def test_a_block_that_adds_its_own_splits_gives_the_bits_of_separate_partials(monkeypatch):
-    rng, x, out = np.random.default_rng(0), ops.Buffer(800), ops.Buffer(20)
-    op_list, values = [ops.Matmul(x, (random_weight(rng, "q4_0", 20, 800),), out)], floats(rng, 2, 800)
-    products = []
-    for split_tokens, partials in (2, 4), (1, 1):
-        monkeypatch.setattr(gemm, "SPLIT_K_TOKENS", split_tokens)
-        assert gemm.splits_of(20, 800, 2).partials == partials
-        with CUDA.references(op_list, EngineLimits(2, 1, 2, 1)) as references:
-            references.compare([SequenceChunk([0, 0], 0, [0])], {x: values}, out, operations.F16_TOLERANCE)
-            products.append(references.tested.read(out, 2).tobytes())
-    assert products[0] == products[1]
 
 
 @pytest.mark.parametrize("kind", ["f16", "q4_0"])

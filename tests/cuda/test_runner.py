@@ -1,21 +1,26 @@
 """What the runner launches, allocates and waits for."""
 
+import random
+import threading
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from benchmarks.gpu_models import llama, random_weights
+from benchmarks.gpu_models import llama, random_weights, with_experts
 from tests.cuda.parts import FAST
 from warmslot.doctor.preflight import preflight
 from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill
-from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
+from warmslot.kernels.cuda.runner import MOST_GRAPHS, CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.reference.comparisons import decoder, operations
 from warmslot.kernels.reference.comparisons.decoder import Shape
@@ -24,9 +29,11 @@ from warmslot.kernels.sampler_io import SamplerInput
 from warmslot.loading import gpu
 from warmslot.loading.builder import gpu_memory, plan_limits
 from warmslot.models.architecture import build_ops, kv_shape
+from warmslot.models.spec import MoeSpec
 from warmslot.settings import Settings
 
 SMALL, LLAMA_8B = llama(3, 64, 96, 4, 2, 16, 50), llama(32, 4096, 14336, 32, 8, 128, 128_256)
+needs_flash_attention = pytest.mark.skipif(not device.is_ampere_or_newer(), reason="torch has none for sm_75")
 
 
 def small_runner(limits, **options):
@@ -47,7 +54,9 @@ def test_a_decoder_block_is_ten_launches(launched):
         runner.run([SequenceChunk([1], 0, [0], SamplerInput())])
     names = Counter(kernel.function.__name__ for kernel in launched)
     block = Counter(rms_norm=2, matmul=4, rope_store=1, attend=1, merge_partials=1, act_and_mul=1)
-    ends = Counter(embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1)
+    ends = Counter(
+        list_work=1, embed=1, rope_angles=1, copy_rows=2, rms_norm=1, matmul=1, _copy_logits=1, _sample_rows=1
+    )
     assert names == sum([block] * len(SMALL.layers), ends)
 
 
@@ -62,12 +71,80 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(launched, mon
     assert set(launched) <= prepared
 
 
-def test_every_decoding_batch_replays_a_graph_that_is_little_larger():
-    inputs = step_inputs.StepInputs(EngineLimits(2048, 100, 4096, 100), 20, device.zeros)
+def test_every_batch_replays_one_of_few_graphs_that_is_little_larger():
+    inputs, graphs = step_inputs.StepInputs(EngineLimits(2048, 100, 4096, 100), 20, device.zeros), set()
     for count in range(1, 101):
-        step = inputs.load([SequenceChunk([0], 4095, [0] * 64, SamplerInput())] * count)
-        assert step in inputs.graph_steps and count <= step.sampled_rows == step.rows < min(2 * count, count + 16)
+        decoding = [SequenceChunk([0], 4095, [0] * 64, SamplerInput())] * count
+        graphs.add(step := inputs.padded(inputs.load(decoding)))
+        assert count <= step.sampled_rows <= step.rows < min(2 * count, count + 16)
         assert inputs.work[step_inputs.DECODE] == count * 32 <= step.decode_items
+        for tokens in range(65, 1900, 97):
+            graphs.add(step := inputs.padded(inputs.load([*decoding[1:], SequenceChunk([0] * tokens, 0, [0] * 64)])))
+            assert (
+                0 <= step.rows - (count - 1 + tokens) < 128 and count <= step.chunks and count <= step.sampled_rows + 1
+            )
+    assert len(graphs) <= MOST_GRAPHS
+
+
+def test_a_shape_of_step_is_captured_once_and_experts_on_the_host_only_cut_its_graph(launched, monkeypatch):
+    captured, computed = [], []
+    monkeypatch.setattr(device, "capture", lambda launches: captured.append(launches) or launches)
+    spec = with_experts(SMALL, MoeSpec(2, 1, 32))
+    op_list = [
+        replace(op, on_host=True) if isinstance(op, ops.Experts) else op
+        for op in build_ops(random_weights(spec, "q4_0"))
+    ]
+    with closing(CudaRunner(op_list, kv_shape(spec), EngineLimits(128, 2, 256, 5))) as runner:
+        monkeypatch.setattr(runner._lowering.host, "compute", lambda op, x, scores: computed.append(len(x)) or x)
+        for tokens in 70, 100:
+            runner.run([SequenceChunk([1], 0, [0], SamplerInput()), SequenceChunk([1] * tokens, 0, [1, 2])])
+    assert len(captured) == len(spec.layers) + 1 and {71, 101} <= set(computed) <= {1, 71, 101}
+
+
+def test_a_step_sends_only_what_has_changed_in_its_page_tables(monkeypatch):
+    sent, upload = [], device.upload
+    monkeypatch.setattr(device, "upload", lambda target, words: sent.append(len(words)) or upload(target, words))
+    tables, rng = [list(range(1000)), list(range(1000, 2000))], random.Random(0)
+    with closing(CudaRunner([], KvShape.uniform(1, 1, 16), EngineLimits(2, 2, 1 << 17, 1))) as runner:
+
+        def sent_pages(order):
+            positions = [rng.randrange(64 * len(tables[state])) for state in order]
+            runner.run(
+                [SequenceChunk([7], at, tables[state], state=state) for at, state in zip(positions, order, strict=True)]
+            )
+            inputs = runner._lowering.inputs
+            work, rows = inputs.work.tolist(), inputs.rows.view(-1, step_inputs.ROW_FIELDS).tolist()
+            for index, (at, state) in enumerate(zip(positions, order, strict=True)):
+                table = work[step_inputs.FIRST_CHUNK + index * step_inputs.CHUNK_FIELDS + 3]
+                assert work[table:][: len(tables[state])] == tables[state]
+                assert rows[index][:3] == [7, at, tables[state][at // 64]]
+            return sent[-1] - (9 + len(order) * (step_inputs.CHUNK_FIELDS + 1))
+
+        assert [sent_pages([0, 1]), sent_pages([1, 0]), sent_pages([1])] == [2000, 0, 0]
+        tables[0].append(5)
+        tables[1][-1] = 6
+        assert sent_pages([0, 1]) == 3
+        tables[1][3] = 8
+        with monkeypatch.context() as patches, pytest.raises(MemoryError):
+            patches.setattr(Kernel, "launch", Mock(side_effect=MemoryError))
+            sent_pages([1])
+        assert sent_pages([1]) == 1000
+
+
+@pytest.mark.parametrize(
+    "kv_format", [KvFormat(), KvFormat.of("q8_0", "q4_0"), KvFormat.of("kvarn4", "kvarn4")], ids=str
+)
+@pytest.mark.parametrize("count", [7, 64])
+def test_an_evicted_page_is_read_without_waiting_and_may_be_overwritten_at_once(monkeypatch, kv_format, count):
+    kv, waiters, wait = KvShape.uniform(2, 2, 64, format=kv_format), set(), device.Event.wait
+    with closing(CudaRunner([], kv, EngineLimits(1, 1, 64, 1, int(kv.has_state)))) as runner:
+        runner.write_rows(0, 0, random.Random(0).randbytes(64 * kv.token_bytes))
+        expected = runner.read_rows(0, count)
+        monkeypatch.setattr(device.Event, "wait", lambda event: waiters.add(threading.get_ident()) or wait(event))
+        blob = runner.queue_read(0, count)
+        runner.write_rows(0, 0, bytes(64 * kv.token_bytes))
+        assert len(blob) == len(expected) and blob.result() == expected
+        assert waiters and threading.get_ident() not in waiters
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -162,11 +239,13 @@ def test_quick_fast_prefill_multiplies_in_slices(torch_calls, kind):
     assert torch_calls == {"multiply": 3 + 1}
 
 
+@needs_flash_attention
 def test_quick_fast_prefill_attends_beside_decoding_and_within_a_window(torch_calls):
     operations.attention(FAST, Heads(4, 2, 16, window=68), [(62, 1), (4, 3), (3, 1)])
     assert torch_calls == {"attend_causally": 3}
 
 
+@needs_flash_attention
 @pytest.mark.parametrize("kind", ["bf16", "q4_0"])
 def test_a_decoder_with_fast_prefill_matches_its_reference(torch_calls, kind):
     decoder.matches_reference(FAST, Shape(kind, Heads(2, 1, 16), 32, 32, layers=1), 3)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.cuda.parts import CUDA
 from tests.sampling import test_samplers as definitions
 from tests.sampling.cases import (
     ARRANGEMENTS,
@@ -14,6 +15,7 @@ from tests.sampling.cases import (
     arranged_batch,
     assert_agree,
     assert_allowed_and_finite,
+    draws_ahead_and_after,
     extreme_batch,
     odd_batch,
     random_batch,
@@ -23,6 +25,7 @@ from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.cuda.sampling.sampler import Sampler
+from warmslot.kernels.reference.comparisons import overlap
 from warmslot.kernels.sampler_io import NO_EDITS, Edits, SamplerInput, SamplerParams, Step
 from warmslot.requests import MAX_TOP_LOGPROBS, SAMPLERS
 
@@ -174,3 +177,23 @@ def test_steps_in_flight_through_one_graph_match_lone_draws():
         reads.append(sampler.fetch())
     device.Event().wait()
     assert [read() for read in reads] == [[alone[index] for index in order] for order in orders]
+
+
+@pytest.mark.parametrize("seed", range(40 * REPEATS))
+def test_the_device_finishes_a_draw_with_the_hosts_bits(seed):
+    row = np.random.default_rng(seed).standard_normal(40, np.float32) + 6 * (np.arange(40) < 4)
+    sampler = Sampler(to_device([row]), len(row))
+
+    def drawn_by(draw):
+        sampler.load([draw])
+        sampler.launch(1)
+        read = sampler.fetch()
+        device.Event().wait()
+        return read()[0]
+
+    for ahead, _, after in draws_ahead_and_after(seed, len(row), drawn_by):
+        assert drawn_by(ahead) == drawn_by(after)
+
+
+def test_quick_sampling_ahead():
+    overlap.sampling_ahead(CUDA, 600, 100)

@@ -5,10 +5,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from benchmarks.gpu_models import as_hybrid, driving, llama, random_weights
 from tests.cuda.parts import CUDA, FAST
 from warmslot.kernels.cuda import fast_prefill
 from warmslot.kernels.cuda.runner import CudaRunner, device_bytes
 from warmslot.kernels.cuda.runtime import device, step_inputs
+from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.reference.comparisons import decoder, operations, states
@@ -64,8 +66,9 @@ def test_a_window_across_two_splits_gives_the_same_bits_in_both_kernels(monkeypa
 def test_the_work_of_a_sliding_window_does_not_grow_with_the_context():
     kv, limits = KvShape.uniform(1, 1, 16, 1, 128), EngineLimits(8, 1, 1 << 17, 1, 1)
     inputs = step_inputs.StepInputs(limits, 8, device.zeros, Ring(kv.window_ring, limits, print), kv.window)
-    inputs.load([SequenceChunk([0], 100_100, [])])
-    assert inputs.work[:3].tolist() == [2, 0, 3 + 3]  # two splits, on three pages
+    step = inputs.load([SequenceChunk([0], 100_100, [])])
+    changed_pages = inputs.work[step_inputs.FIRST_CHUNK + 5]
+    assert (step.decode_items, changed_pages) == (2, 3)
 
 
 def test_a_hybrid_with_experts_ignores_chunks_and_neighbours():
@@ -102,3 +105,12 @@ def test_shapes_that_no_kernel_takes_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             device_bytes(*decoder.decoder_ops(shape)[:2], EngineLimits(1, 1, 1, 1, 1))
+
+
+def test_an_engine_with_no_state_to_spare_takes_no_copies(monkeypatch):
+    monkeypatch.setattr(Kernel, "launch", lambda *_, **__: None)
+    spec = as_hybrid(llama(2, 32, 32, 1, 1, 32, 32), 2, 1, 1, 32)
+    with driving(random_weights(spec, "q4_0"), EngineLimits(64, 1, 256, 4, 1)) as driver:
+        assert not driver.engine.checkpoints.settings.per_sequence
+        driver.begin(0, [1] * 100, 50)
+        assert sum(output.token is not None for output in driver.outputs()) == 50

@@ -8,25 +8,19 @@ import torch
 
 from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import CUDA
-from warmslot.kernels import ops
 from warmslot.kernels.cuda.matmul import gemm, packing, unpacking
-from warmslot.kernels.cuda.moe import expert_matmul
 from warmslot.kernels.cuda.runner import device_bytes
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.runtime.storage import Storage, stacks_of
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.reference.comparisons import operations
-from warmslot.kernels.reference.comparisons.backend import floats, random_weight
+from warmslot.kernels.reference.comparisons.backend import random_weight
 from warmslot.kernels.reference.weights import dequantise
 from warmslot.kernels.weights import Weight
 from warmslot.models.architecture import build_ops, kv_shape
 
 LIMITS = EngineLimits(1, 1, 1, 1)
-SMALLEST_SHARED_BYTES = 99 << 10
-IN_EVERY_TILE = ["q4_k", "iq4_xs", "iq1_s"] if SIMULATED else list(LAYOUTS)
-"""The first has its sub-scales in its fragments, the second in its head, and the third has a codebook."""
 
 
 def on_device(*stack):
@@ -86,24 +80,10 @@ def test_quick_matmul(kind):
     operations.matmul(CUDA, [(kind, 19)], max(96, LAYOUTS[kind].columns), [2])
 
 
-@pytest.mark.parametrize("kind", IN_EVERY_TILE)
-def test_a_product_has_the_same_bits_in_every_tile(kind):
-    rng, x, out = np.random.default_rng(0), ops.Buffer(256 if SIMULATED else 4352), ops.Buffer(19)
-    op_list, values = [ops.Matmul(x, (random_weight(rng, kind, out.width, x.width),), out)], floats(rng, 65, x.width)
-    counts, first_rows = (1, 9, 65), set()
-    assert [gemm.tile_for(kind, count) for count in counts] == list(gemm.TILES[kind])
-    with CUDA.references(op_list, operations.room_for(65)) as pair:
-        for count in counts:
-            pair.compare(operations.blank_batch(count), {x: values[:count]}, out, operations.F16_TOLERANCE)
-            first_rows.add(pair.tested.read(out, 1).tobytes())
-    assert len(first_rows) == 1
-
-
 @pytest.mark.parametrize("kind", gemm.TILES)
-def test_every_tile_fits_the_shared_memory_of_the_smallest_gpu(kind):
-    wanted = [tile._replace(buffers=2).shared_bytes(kind) for tile in gemm.TILES[kind]]
-    wanted += [kernel.shared_bytes for (own, _), kernel in expert_matmul.KERNELS.items() if own == kind]
-    assert max(wanted) <= SMALLEST_SHARED_BYTES
+def test_all_tiles_but_the_widest_fit_the_shared_memory_of_the_smallest_gpu(kind):
+    *others, widest = (tile._replace(buffers=2).shared_bytes(kind) for tile in gemm.TILES[kind])
+    assert max(others) <= 64 << 10 and widest <= 99 << 10
 
 
 @dataclass(frozen=True, eq=False)

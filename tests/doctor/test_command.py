@@ -1,6 +1,7 @@
 """`warmslot doctor`."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -69,9 +70,12 @@ def test_a_failed_check_is_an_error(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--compile-for sm_75", "sm_80 or newer"),
+        ("--compile-for sm_70", "sm_75 or newer"),
         ("--compile-for 90", "such as sm_90"),
         ("-m x", "needs --serve"),
+        ("--tune", "needs --model"),
+        ("--tune -m x --device cpu", "and a GPU"),
+        ("--report /no/such/folder/x --serve", "not allowed with"),
         ("--kernels gate", "needs --compile-for"),
     ],
 )
@@ -84,15 +88,33 @@ def test_bad_flags_are_named(line, message, capsys):
 def test_a_record_that_is_damaged_or_cannot_be_written_only_costs_another_check(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     fingerprint = {"version": record.FORMAT_VERSION, "driver": "580"}
-    record.note_pass(fingerprint, ["core", "q4_0"])
-    record.note_pass(fingerprint, ["states"])
-    assert record.passed(fingerprint) == {"core", "q4_0", "states"} and not record.passed(
-        fingerprint | {"driver": "590"}
+    record.add(fingerprint, ["core", "q4_0"])
+    record.add(fingerprint, ["states"])
+    assert (
+        record.read(fingerprint).features == {"core", "q4_0", "states"}
+        and not record.read(fingerprint | {"driver": "590"}).features
     )
     [path] = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[:9])
-    assert not record.passed(fingerprint)
+    assert not record.read(fingerprint).features
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
-    record.note_pass(fingerprint, ["core"])
-    assert not record.passed(fingerprint) and "will run again" in caplog.text
+    record.add(fingerprint, ["core"])
+    assert not record.read(fingerprint).features and "will run again" in caplog.text
+
+
+def test_a_report_has_each_check_and_no_path(monkeypatch, tmp_path):
+    fault = "OSError: '/home/ann b/x.cubin' or ~/y and /opt/z.so is 3/4 wrong"
+    monkeypatch.setattr(command, "compare_kernels", lambda *_, **__: [("gate", ""), ("matmul", fault)])
+    with pytest.raises(WarmslotError, match="1 of 2 checks failed"):
+        command.doctor(["--device", "cpu", "--report", str(tmp_path / "report.json")])
+    report = json.loads((tmp_path / "report.json").read_text())
+    cleaned = "OSError: '<path>' or <path> and <path> is 3/4 wrong"
+    assert report["checks"] == [{"name": "gate", "fault": ""}, {"name": "matmul", "fault": cleaned}]
+    assert report["version"] == 1 and report["cpu"]["cores"] > 0 and "numba" in report["libraries"]
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_any_check(monkeypatch, tmp_path):
+    monkeypatch.delattr(command, "compare_kernels")
+    with pytest.raises(WarmslotError, match=r"cannot write the report to .*: No such file"):
+        command.doctor(["--report", str(tmp_path / "gone" / "report.json")])

@@ -25,7 +25,7 @@ class Driver:
         return 0
 
     def cuDeviceGetName(self, name, size, handle):
-        name.value = b"Tesla T4"
+        name.value = b"Tesla V100"
         return 0
 
     def cuDeviceGetAttribute(self, value, attribute, handle):
@@ -41,11 +41,14 @@ class Driver:
 def choose(monkeypatch):
     """The child process's work is done in this one. With `usable`, the GPU is taken to be sound."""
 
-    def choose(line, driver, usable=False, most_layers=99):
-        async def preflight(weights, settings):
+    def choose(line, driver, usable=False, most_layers=99, failures=0):
+        async def preflight(weights, settings, fallbacks):
             if len(settings.assigned.stages[0].layers) > most_layers:
                 raise NotEnoughMemoryError("not enough GPU memory")
-            return plan_limits(weights, settings) if usable else gpu.open_gpu()
+            if fallbacks < failures:
+                raise gpu.FailedCheckError(f"check {fallbacks} fails")
+            stage = settings.assigned.stages[0]._replace(switches=devices.FALLBACKS[:fallbacks])
+            return (plan_limits(weights, settings), stage) if usable else gpu.open_gpu()
 
         monkeypatch.setattr(devices, "_preflight", preflight)
         for module in devices, gpu:
@@ -71,8 +74,10 @@ def test_with_no_gpu_the_cpu_is_taken_in_silence_unless_a_gpu_was_asked_for(choo
     ("driver", "cause"),
     [
         (Driver(), "the GPU needs the cuda extra"),
-        (Driver(capability=(7, 5)), "the Tesla T4 is sm_75; the kernels need sm_80 or newer"),
-        (Driver(version=12040), "the NVIDIA driver runs CUDA 12; the kernels need CUDA 13"),
+        (Driver(capability=(7, 5), version=12040), "the GPU needs the cuda12 extra"),
+        (Driver(version=14000), "the GPU needs the cuda extra"),
+        (Driver(capability=(7, 0)), "the Tesla V100 is sm_70; the kernels need sm_75 or newer"),
+        (Driver(version=11080), "the NVIDIA driver runs CUDA 11; the kernels need CUDA 12 or newer"),
         (Driver(status=803), "the NVIDIA driver fails with CUDA error 803"),
     ],
 )
@@ -104,6 +109,32 @@ def test_flags_beside_a_sound_gpu(choose, caplog, line, device, message):
     settings = choose(line, Driver(), usable=True)
     assert (settings.hardware.device, settings.hardware.fast_prefill) == (device, line == "--fast-prefill")
     assert "\n".join(caplog.messages) == message
+
+
+def test_a_driver_that_is_older_than_the_installed_libraries_names_the_extra_for_it(choose, monkeypatch):
+    monkeypatch.setattr(gpu, "find_spec", lambda name: True)
+    monkeypatch.setattr(gpu, "version", lambda name: "13.5.1")
+    with pytest.raises(StartupError, match="runs CUDA 12 and not 13, so it needs the cuda12 extra"):
+        choose("--device cuda", Driver(version=12080))
+    monkeypatch.setattr(gpu, "version", lambda name: "12.9.4")
+    monkeypatch.setattr(gpu, "distributions", lambda name: [name])
+    with pytest.raises(StartupError, match="pip uninstall nvidia-nvvm"):
+        choose("--device cuda", Driver(version=12080))
+
+
+@pytest.mark.parametrize("failures", range(4))
+def test_a_failed_check_is_tried_again_with_one_more_switch_each_time(choose, caplog, failures):
+    order = "WARMSLOT_DISABLE_DEPENDENT_LAUNCH", "WARMSLOT_DISABLE_CUDA_GRAPHS", "WARMSLOT_PLAIN_TILES"
+    [stage] = choose("", Driver(), usable=True, failures=failures).assigned.stages
+    assert stage.switches == order[:failures]
+    assert caplog.messages == [
+        f"check {at} fails; trying again with {name}=1" for at, name in enumerate(stage.switches)
+    ]
+
+
+def test_a_gpu_that_fails_with_every_switch_is_not_served_from(choose):
+    with pytest.raises(StartupError, match="refusing to serve wrong numbers: check 3 fails"):
+        choose("", Driver(), usable=True, failures=4)
 
 
 def test_the_simulator_is_never_chosen_unasked(choose):

@@ -84,7 +84,7 @@ def test_the_first_start_checks_the_kernels_and_the_next_does_not(server, toy_mo
     assert CHECKING in "".join(server.log)
     [path] = Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*")
     found = json.loads(path.read_bytes())
-    assert found["version"] == 3 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
+    assert found["version"] == 4 and len(found["features"]) == 2 and "core" in found["features"]  # and the model's type
 
     monkeypatch.setattr(os, "environ", os.environ | simulated)
     settings = Settings.of(model=str(toy_model), device="cuda", context_tokens=64)
@@ -102,6 +102,50 @@ def test_kernels_that_have_changed_and_are_wrong_are_refused(server, toy_model, 
     assert status == 1 and "listening" not in output
     assert output.splitlines()[-1].startswith("warmslot: error: refusing to serve wrong numbers"), output
     assert len(list(Path(simulated["XDG_CACHE_HOME"]).glob("warmslot/checked/*"))) == 1
+
+
+@pytest.mark.parametrize("fault", ["return lambda: None", "__import__('os').abort()"], ids=["wrong", "crashing"])
+def test_a_gpu_whose_graphs_fail_is_served_without_them(cold, toy_model, simulated, tmp_path, monkeypatch, fault):
+    shutil.copytree(ROOT / "warmslot", tmp_path / "warmslot")
+    with (tmp_path / "warmslot/kernels/cuda/runtime/device.py").open("a") as device:
+        device.write(f"\ndef capture(launches):\n    {fault}\n")
+    monkeypatch.chdir(tmp_path)
+    variables = simulated | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    for retries in (2, 0) if "None" in fault else (2,):
+        with Server("-m", toy_model, "--device", "cuda", "-np", "1", "-c", "64", "-b", "4", env=variables) as server:
+            assert complete(server, PROMPT)[0] == cold
+            log = "".join(server.log)
+        assert log.count("trying again with") == retries
+        assert "only with WARMSLOT_DISABLE_DEPENDENT_LAUNCH and WARMSLOT_DISABLE_CUDA_GRAPHS set" in log
+
+
+def test_what_the_doctor_tunes_is_used_by_the_next_start_and_reported(
+    toy_model, simulated, python, tmp_path, monkeypatch
+):
+    variables = simulated | {"XDG_CACHE_HOME": str(tmp_path)}
+    (tmp_path / "quick.py").write_text(
+        "import sys\n"
+        "from warmslot.doctor import command, preflight\n"
+        "from warmslot.kernels.reference import comparisons\n"
+        "from warmslot.loading import builder\n"
+        "preflight.THOROUGH_REPEATS, builder.GPU_BATCH_TOKENS = 1, 4\n"
+        "comparisons.FEATURES = {name: comparisons.FEATURES[name] for name in ('core', 'f16', 'f32', 'bf16')}\n"
+        "command.doctor(sys.argv[1:])\n"
+    )
+    status, output = python("quick", "--tune", "-m", toy_model, cwd=tmp_path, **variables)
+    tuned = set(re.findall(r"(?m)^(.*): plan", output))
+    assert status == 0 and len(tuned) > 3, output
+
+    status, output = python("quick", "--device", "cuda", "--report", "report.json", cwd=tmp_path, **variables)
+    report = json.loads(text := (tmp_path / "report.json").read_text())
+    assert status == 0 and "/" not in text, output
+    assert set(report["records"][0]["choices"]) == tuned and report["gpu"]["name"] == "numba's CUDA simulator"
+    assert len(report["checks"]) == output.count("ok      ") and min(report["bytes_per_second"].values()) > 0
+
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    settings = Settings.of(model=str(toy_model), device="cuda", context_tokens=64)
+    chosen, _ = asyncio.run(choose_device(open_model(settings).weights, settings))
+    assert dict(chosen.assigned.stages[0].choices).keys() == tuned
 
 
 def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_path):

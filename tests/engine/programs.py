@@ -4,9 +4,11 @@ import struct
 import zlib
 from collections import Counter, defaultdict, deque
 
-from warmslot.kernels.interface import BlockingRunner, ModelRunner
+from tests.sampling.harness import run_kernel
+from warmslot.kernels.interface import BlockingRunner, ModelRunner, QueuedBlob
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.kernels.reference.sampling import completed
 from warmslot.kernels.sampler_io import SamplerOutput
 
 VOCAB_SIZE = 50
@@ -34,7 +36,8 @@ class PagedHash(BlockingRunner):
                 rows = b"".join(self._pages[page] for page in pages)[: end * ROW.size]
                 edits = [tuple(column.tolist()) for edit in draw.edits for column in edit]
                 digest = hash((zlib.crc32(rows), draw.position, draw.mu, draw.adapted_target, *edits))
-                drawn.append(SamplerOutput(digest % VOCAB_SIZE, -(digest % 997) / 100, (), digest % 11))
+                allowed = [t for t in range(VOCAB_SIZE) if draw.mask is None or draw.mask[t // 32] >> t % 32 & 1]
+                drawn.append(SamplerOutput(allowed[digest % len(allowed)], -(digest % 997) / 100, (), digest % 11))
         return drawn
 
     def copy_page(self, source, target):
@@ -101,8 +104,25 @@ class Deferred(ModelRunner):
         self.copied_pages = 0
         self._results = deque()  # of those that have had to run
         self._last_drawn = []
+        self.late_steps = 0
+        self._is_unsampled = False
+
+    def submit_forward(self, batch):
+        self.submit(batch)
+        self.late_steps += 1
+        self._is_unsampled = True
+
+    def submit_draws(self, draws):
+        assert self._is_unsampled
+        self._is_unsampled, batch, left = False, self.queue[-1], iter(draws)
+        batch[:] = [s._replace(draw=next(left)) if s.draw else s for s in batch]
+        assert next(left, None) is None
+        if len(self._results) == len(self.queue):  # it has had to run with stand-ins for its draws
+            self._results[-1] = self._last_drawn = _drawn_again(self.runner, self._resolved(batch, self._drawn_before))
 
     def submit(self, batch):
+        assert not (self._is_unsampled and self.queue)
+        self._is_unsampled = False
         assert len(self.queue) < self.steps_in_flight
         listed = Counter(page for chunk in batch for page in chunk.pages)
         assert all(listed[page] == 1 for s in batch for page in s.pages[s.position // PAGE_TOKENS :])
@@ -131,6 +151,10 @@ class Deferred(ModelRunner):
         self._catch_up()
         return self.runner.read_rows(page, count)
 
+    def queue_read(self, page, count):
+        blob = self.read_rows(page, count)
+        return QueuedBlob(len(blob), lambda: memoryview(blob))
+
     def write_rows(self, page, offset, blob, shift=0):
         self._catch_up()
         self.runner.write_rows(page, offset, blob, shift)
@@ -156,11 +180,26 @@ class Deferred(ModelRunner):
             self._results.append(self._run(self.queue[len(self._results)]))
 
     def _run(self, batch):
-        batch = [s._replace(tokens=[self._fetch(token) for token in s.tokens]) for s in batch]
-        self._last_drawn = []
-        self._last_drawn = self.runner.run(batch)
+        self._drawn_before, self._last_drawn = self._last_drawn, []
+        self._last_drawn = self.runner.run(self._resolved(batch, self._drawn_before))
         self.last_step_s = self.runner.last_step_s
         return self._last_drawn
 
-    def _fetch(self, token):
-        return token if token >= 0 else self._last_drawn[~token].token
+    def _resolved(self, batch, before):
+        return [
+            s._replace(
+                tokens=[token if token >= 0 else before[~token].token for token in s.tokens],
+                draw=completed(s.draw, before[s.draw.unseen.draw_index]) if s.draw and s.draw.unseen else s.draw,
+            )
+            for s in batch
+        ]
+
+
+def _drawn_again(runner, batch):
+    """Samples the last step's rows with other draws, and advances no state."""
+    if isinstance(runner, PagedHash):
+        return PagedHash.compute(runner, batch)
+    sampler, draws = runner._lowering.sampler, [chunk.draw for chunk in batch if chunk.draw]
+    sampler.load(draws)
+    run_kernel(sampler.kernel, 0, len(draws), 0)
+    return sampler.results(len(draws))

@@ -1,18 +1,20 @@
 """Grammars and budgets for reasoning, on the real kernels."""
 
+import itertools
 import math
 import re
 import threading
+import time
 from dataclasses import replace
 
 import pytest
 
-from tests.engine.rig import LOOKING_BACK, PLAIN, make_request, prompt
+from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, make_request, prompt, stateful_rig
 from tests.engine.test_exactness import WEIGHTS, real_rig
 from tests.structured.support import vocabulary_of
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import ContextShift, Grammar, ReasoningBudget
-from warmslot.structured import grammar_state
+from warmslot.structured import grammar_state, manager
 from warmslot.structured.matcher import GrammarMatcher, GrammarTokenizer
 from warmslot.structured.reasoning_budget import ReasoningCounter
 
@@ -172,10 +174,42 @@ def test_reasoning_is_ended_when_its_tokens_are_spent(steps_in_flight, tokens):
     assert reply(thinking, steps_in_flight) == b"z" * tokens + b".</t><|answer|>zzz"
 
 
-def test_a_budget_leaves_steps_overlapped_while_it_cannot_fall_due():
+def test_a_grammar_misses_no_step_and_ends_no_overlap(monkeypatch):
+    monkeypatch.setattr(grammar_state, "QUICK_S", 60)
+    monkeypatch.setattr(manager, "PATIENCE_S", 60)
+    requests = [guided(f"/{LINES}/", max_tokens=30), make_request(prompt(1, 5), 80, LOOKING_BACK[0])]
+    with guided_rig(2) as rig:
+        rig.begin(0, requests[0])
+        assert rig.step() or rig.woken.wait(60)  # its first mask is not waited for
+        rig.begin(1, requests[1])
+        rig.settle()
+        assert [rig.result(each) for each in requests] == [cold(each) for each in requests]
+        steps = [at for at, batch in enumerate(rig.runner.submitted) if any(chunk.state == 0 for chunk in batch)]
+        assert steps == list(range(30)) and rig.runner.late_steps == 29
+        assert rig.runner.overlapped_steps == len(rig.runner.submitted) - 1
+
+
+@pytest.mark.parametrize("checkpoints", [0, 32])
+def test_a_state_is_taken_back_when_a_mask_comes_too_late_for_its_step(monkeypatch, checkpoints):
+    take, calls = GrammarMatcher.take, itertools.count(1)
+
+    def sometimes_slow(*arguments):
+        time.sleep(0.05 * (next(calls) % 9 == 0))
+        take(*arguments)
+
+    requests = [guided("/[a-f]+/", prompt(0, 70), 30, **NO_STOPS), make_request(prompt(1), 200)]
+    vocabulary = vocabulary_of(PIECES[:4] + [bytes([byte]) for byte in range(70, 116)], range(4))
+    expected = Rig(1, vocabulary=vocabulary).run(*requests)
+    monkeypatch.setattr(GrammarMatcher, "take", sometimes_slow)
+    rig = stateful_rig(2, per_sequence=checkpoints, vocabulary=vocabulary)
+    assert rig.run(*requests) == expected and len(expected[0]) == 30
+    assert (rig.computed_tokens > 70 + 29 + 40 + 199) == bool(checkpoints)
+
+
+def test_a_budget_delays_no_draw_while_it_cannot_fall_due():
     with guided_rig(2) as rig:
         rig.run(guided(None, reasoning_budget=ReasoningBudget(30, "", "</never>", "</never>"), **NO_STOPS))
-        assert 25 < rig.runner.overlapped_steps < 35
+        assert 5 < rig.runner.late_steps < 15 and rig.runner.overlapped_steps == 39
 
 
 def test_under_a_grammar_the_ending_waits_until_it_is_accepted(steps_in_flight):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.rig import LOOKING_BACK, ROOMY, Rig, cold, make_request, prompt
+from warmslot.engine.sampling import sampler
 
 
 def test_every_step_but_the_first_is_submitted_ahead():
@@ -17,7 +18,22 @@ def test_every_step_but_the_first_is_submitted_ahead():
 def test_a_request_that_looks_back_gets_its_lone_result_and_misses_no_step(sampling):
     rig, requests = Rig(2), [make_request(prompt(0, 10), 30), make_request(prompt(1, 10), 30, sampling)]
     assert rig.run(*requests) == [cold(each) for each in requests]
-    assert len(rig.runner.submitted) == 30
+    assert len(rig.runner.submitted) == 30 and rig.runner.overlapped_steps == 29 and not rig.runner.late_steps
+
+
+@pytest.mark.parametrize("sampling", LOOKING_BACK[:2])
+def test_a_window_that_outgrows_the_device_is_drawn_late(sampling, monkeypatch):
+    monkeypatch.setattr(sampler, "longest_window", lambda vocab_size: 20)
+    rig, request = Rig(2), make_request(prompt(0, 10), 30, sampling)
+    assert rig.run(request) == [cold(request)]
+    assert (rig.runner.overlapped_steps, rig.runner.late_steps) == (29, 19)
+
+
+def test_a_long_prompt_is_cut_into_the_devices_step_sizes():
+    rig, requests = Rig(2), [make_request(prompt(0, 3), 30), make_request(prompt(1, 100))]
+    rig.runner.step_sizes = [8, 24, 48]
+    assert rig.run(*requests) == [cold(each) for each in requests]
+    assert [sum(len(chunk.tokens) for chunk in batch) for batch in rig.runner.submitted[:5]] == [24, 24, 24, 24, 11]
 
 
 def test_a_cancelled_requests_pages_wait_for_the_step_in_flight():

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from tests.sampling.harness import on_reference, request_draw
+from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.kernels.sampler_io import Step, mask_of
-from warmslot.requests import SAMPLERS, Grammar
+from warmslot.requests import SAMPLERS, EngineRequest, Grammar, SamplingParams
 
 ORDINARY = {
     "temperature": [0.0, -1.0, 0.3, 1.0, 1.7],
@@ -123,3 +124,34 @@ def assert_agree(backend, rows, draws):
             continue
         assert [token for token, _ in actual.top] == [token for token, _ in expected.top], draw
         np.testing.assert_allclose(actual.top, expected.top, rtol=1e-6, atol=1e-4, err_msg=str(draw))
+
+
+def draws_ahead_and_after(seed, vocab_size, drawn_by):
+    """Yields each draw of a repetitive reply as made before its last token is seen, that token's output, and the
+    draw as made afterwards. `drawn_by` samples a draw.
+    """
+    rng = random.Random(seed)
+    sampling = SamplingParams(
+        seed=seed,
+        repeat_last_n=rng.choice([1, 2, 9, -1]),
+        frequency_penalty=rng.choice([0, 0.3, -0.1, 1e300]),
+        presence_penalty=rng.choice([0.7, -0.7]),
+        dry_multiplier=rng.choice([0, 0.8, 0.8, 1e-60]),
+        dry_base=rng.choice([1, 1.1, 1.75, 1e12]),
+        dry_allowed_length=rng.choice([0, 1, 2, 3, 10**12]),
+        dry_penalty_last_n=rng.choice([1, 2, 3, 12, -1, -1]),
+        mirostat=rng.choice([0, 0, 0, 0, 0, 1, 2]),
+        samplers=SAMPLERS,
+        adaptive_target=rng.choice([-1, -1, 0.3]),
+    )
+    breakers = tuple(tuple(rng.choices(range(5), k=rng.choice([1, 2, 2, 3, 4]))) for _ in range(rng.randrange(4)))
+    tokens = rng.choices(range(4), k=rng.randrange(1, 6)) * rng.randrange(1, 6)
+    request = EngineRequest(0, tokens, sampling, top_logprobs=6, post_sampling=True, dry_breakers=breakers)
+    early, late = RequestSampler(request, vocab_size), RequestSampler(request, vocab_size)
+    draw = late.draw(tokens)
+    for _ in range(12):
+        ahead, before = early.draw_ahead(tokens, 0), drawn_by(draw)
+        for sampler in early, late:
+            sampler.accept(before)
+        tokens = [*tokens, before.token]
+        yield ahead, before, (draw := late.draw(tokens))

@@ -1,13 +1,16 @@
 """Each sampler on a few logits, against values worked out from its definition."""
 
 import math
+import random
 
 import numpy as np
 import pytest
 
+from tests.sampling.cases import draws_ahead_and_after
 from tests.sampling.harness import on_kernel, on_reference, request_draw
 from warmslot.engine.sampling.sampler import MAX_SAMPLERS, RequestSampler
-from warmslot.kernels.sampler_io import Purpose, SamplerInput, SamplerParams
+from warmslot.kernels.reference.sampling import completed
+from warmslot.kernels.sampler_io import Purpose, SamplerInput, SamplerOutput, SamplerParams, Step
 from warmslot.requests import SAMPLERS, EngineRequest, SamplingParams
 
 PROBABILITIES = [0.1, 0.4, 0.05, 0.3, 0.15]  # entropy 1.3923; the logits' standard deviation is 0.7513
@@ -199,7 +202,7 @@ def test_adaptive_p_favours_probabilities_near_its_target(backend, settings, wei
 def test_a_negative_adaptive_target_leaves_the_default_chain_with_its_drafts():
     named = RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
     assert named.draw([0]) == RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1)), 5).draw([0])
-    assert named.supports_drafts and not named.needs_last_token
+    assert named.supports_drafts and not named.looks_back
 
 
 @pytest.mark.parametrize(("decay", "clamped", "top_k"), [(0.0, 0.0, 0), (0.6, 0.6, 4), (1.0, 0.99, 0)])
@@ -245,3 +248,18 @@ def test_neighbouring_seeds_and_positions_share_no_chances():
         SamplerInput(SamplerParams(seed=seed), position) for seed in (0, 1, 2, 2**32, 2**63) for position in range(100)
     ]
     assert len({draw.chance(purpose) for draw in draws for purpose in Purpose}) == 2 * len(draws)
+
+
+def test_a_draw_made_ahead_describes_the_edits_of_one_made_after():
+    rng, edited = random.Random(0), 0
+    for seed in range(300):
+        for ahead, before, after in draws_ahead_and_after(
+            seed, 40, lambda _: SamplerOutput(rng.randrange(4), surprise=2)
+        ):
+            found = completed(ahead, before)
+            assert [part.tobytes() for each in found.edits for part in each] == [
+                part.tobytes() for each in after.edits for part in each
+            ], seed
+            assert found._replace(params=None, edits=None) == after._replace(params=None, edits=None)
+            edited += bool(len(after.edits[Step.DRY].tokens))
+    assert edited > 300

@@ -76,7 +76,7 @@ class DeviceAudit:
             blob = self._blobs.get(node) or self._expected_blob(node)
             if node.page is None:
                 ram_bytes += len(blob)
-                is_intact = node.blob == blob
+                is_intact = cache.rows(node, node.count) == blob
             else:
                 device_pages += 1
                 is_intact = memory[node.page].startswith(blob) and (not node.parent or node.parent.page is not None)

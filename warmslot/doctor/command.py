@@ -1,4 +1,4 @@
-"""`warmslot doctor`, which reports the hardware and checks the kernels or a whole server."""
+"""`warmslot doctor`, which reports the hardware, checks the kernels or a whole server, and tunes the kernels."""
 
 import argparse
 import asyncio
@@ -14,9 +14,11 @@ from pathlib import Path
 
 from warmslot.doctor import record
 from warmslot.doctor.kernels import compare_kernels
+from warmslot.doctor.report import Report
 from warmslot.errors import StartupError, WarmslotError
 from warmslot.loading.gpu import OLDEST_ARCHITECTURE, UnusableGpuError, driver_release, open_gpu
 from warmslot.machine import available_memory_bytes, is_simulated, usable_cores
+from warmslot.settings import Settings
 
 COMPILER_BYTES = 1 << 30
 """One compiling process may use this much memory."""
@@ -37,6 +39,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="(default: auto)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--serve", action="store_true", help="check a whole server instead")
+    mode.add_argument("--tune", action="store_true", help="instead, time every way to launch a model's GPU kernels")
+    mode.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also write the hardware, the checks, the GPU's bandwidth and the tuned choices there, for a bug report",
+    )
     mode.add_argument(
         "--compile-for",
         type=_architecture,
@@ -45,7 +54,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         metavar="sm_NN",
         help="instead, compile every CUDA kernel into the kernel cache, with no GPU; fails on spills and on float64",
     )
-    parser.add_argument("-m", "--model", help="for --serve (default: a small one with random weights)")
+    parser.add_argument("-m", "--model", help="for --tune, or for --serve (default: a small one with random weights)")
     parser.add_argument(
         "--kernels",
         nargs="+",
@@ -55,19 +64,24 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.kernels and not options.compile_for:
         parser.error("--kernels needs --compile-for")
-    if options.model and not options.serve:
-        parser.error("--model needs --serve")
+    if options.model and not (options.serve or options.tune):
+        parser.error("--model needs --serve or --tune")
+    if options.tune and (not options.model or options.device == "cpu"):
+        parser.error("--tune needs --model, and a GPU")
     return options
 
 
 def doctor(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
+    if options.tune:
+        _tune(options.model)
+        return
     if options.compile_for:
         faults = _compile(options.compile_for, options.kernels or ["*"])
     elif options.serve:
         faults = asyncio.run(_check_server(options.model, options.device))
     else:
-        faults = _check_kernels(options.device)
+        faults = _check_kernels(options.device, Report(options.report))
     if failures := sum(map(bool, faults)):
         raise WarmslotError(f"{failures} of {len(faults)} checks failed")
     print(f"All {len(faults)} checks passed.")
@@ -83,7 +97,7 @@ def _require(packages: Iterable[str], purpose: str) -> None:
         raise StartupError(f"{purpose} needs {' and '.join(missing)}, which the cuda and dev extras install")
 
 
-def _check_kernels(device: str) -> list[str]:
+def _check_kernels(device: str, report: Report) -> list[str]:
     memory = f"{available_memory_bytes() / 1e9:.1f} GB of memory available"
     print(f"CPU: {platform.machine()}, {usable_cores()} cores, {memory}")
     print("Libraries:", ", ".join(f"{name} {version}" for name, version in record.libraries().items()))
@@ -92,22 +106,44 @@ def _check_kernels(device: str) -> list[str]:
         try:
             gpu = open_gpu()
         except UnusableGpuError as error:
+            report.add_unusable_gpu(str(error))
             if device == "cuda":
                 raise
             print(f"GPU: {error}")
     if gpu:
         memory = f"{gpu.free_bytes / 1e9:.1f} of {gpu.total_bytes / 1e9:.1f} GB free"
         print(f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory}; driver {driver_release()}")
+        report.add_gpu(gpu)
     _require(["torch"], "comparing kernels with their references")
     print(f"Kernels on the {'GPU' if gpu else 'CPU'}:", flush=True)
-    faults = [_show(*result) for result in compare_kernels("cuda" if gpu else "cpu", thorough=True)]
+    faults = []
+    for name, fault in compare_kernels("cuda" if gpu else "cpu", thorough=True):
+        faults.append(_show(name, fault))
+        report.add_check(name, fault)
+    for name, rate in report.add_bandwidths().items() if gpu else ():
+        print(f"Bandwidth of {name}: {rate / 1e9:,.1f} GB/s")
     if gpu and any(faults):
         record.forget(record.fingerprint(gpu))
     elif gpu:
         from warmslot.kernels.reference.comparisons import FEATURES
 
-        record.note_pass(record.fingerprint(gpu), FEATURES)
+        record.add(record.fingerprint(gpu), features=FEATURES)
     return faults
+
+
+def _tune(model: str) -> None:
+    from warmslot.doctor.preflight import preflight
+    from warmslot.loading.model import open_model
+
+    open_gpu()  # before a model is downloaded in vain
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("warmslot.doctor").setLevel(logging.INFO)
+    settings = Settings.of(model=model, device="cuda")
+    _, stage = preflight(open_model(settings).weights, settings, tunes_at_length=True)
+    for name, (plan, seconds, default_seconds) in stage.choices:
+        print(f"{name}: plan {plan} takes {seconds * 1e6:,.1f} us, and the default {default_seconds * 1e6:,.1f} us")
+    faster = sum(choice.seconds < choice.default_seconds for _, choice in stage.choices)
+    print(f"{faster} of {len(stage.choices)} launches are faster than their default. The next start uses them.")
 
 
 async def _check_server(model: str | None, device: str) -> list[str]:

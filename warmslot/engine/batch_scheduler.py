@@ -1,5 +1,6 @@
 """Continuous batching with chunked prefill: chooses what the next step computes, after taking what is cached."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -55,13 +56,15 @@ def schedule_batch(
         prompts = {}
         for seq, tokens in urgency.items():
             if seq.pending_tokens == 1:
-                if len(batch.lengths) < max(1, group_size) and not (stages and seq.has_token_in_flight):
+                must_wait = seq.has_token_in_flight if stages else seq.sits_out
+                if len(batch.lengths) < max(1, group_size) and not must_wait:
                     batch.lengths[seq] = 1
             elif seq.computable_tokens:
                 prompts[seq] = min(tokens, seq.pending_tokens)
         if prompts:
             is_alone = len(admission.admitted) == 1 and cache.runner.steps_in_flight == 1
             _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths), is_alone)
+            _fit_to_tiles(batch, prompts, budget, cache.runner.step_sizes)
         for seq, length in list(batch.lengths.items()):
             admission.reserve(seq.region, seq.position + length)
             if not seq.state.prepare(length):
@@ -107,3 +110,15 @@ def _add_prefill(
         batch.prefill_work += length * budget.token_work(seq.position)
         room -= length
     oldest.passed_over_steps = 0 if oldest in batch.lengths else oldest.passed_over_steps + 1
+
+
+def _fit_to_tiles(
+    batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budget: StepBudget, sizes: Sequence[int]
+) -> None:
+    """Shortens the last chunk of prefill to one of the device's step sizes, if its prompt needs another step anyway."""
+    seq, fitting = next(reversed(batch.lengths), None), bisect_right(sizes, batch.rows)
+    if not fitting or seq is None or seq not in prompts or seq.two_way_tokens:
+        return
+    if (excess := batch.rows - sizes[fitting - 1]) < batch.lengths[seq] < seq.computable_tokens:
+        batch.lengths[seq] -= excess
+        batch.prefill_work -= excess * budget.token_work(seq.position)

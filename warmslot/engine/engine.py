@@ -100,7 +100,7 @@ class Engine:
         images = self._encoder_cache.images_for(request) if self._encoder_cache else None
         history = list(images.plain_prompt if images else request.prompt)
         sampler = RequestSampler(request, self._vocab_size)
-        if request.max_tokens and sampler.needs_last_token:
+        if request.max_tokens and sampler.looks_back:
             sampler.draw(history)  # penalties and DRY index the whole history on their first draw
         return PreparedRequest(request, start.saves, Region(self.cache, start.prompt), sampler, images, history)
 
@@ -281,6 +281,7 @@ class Engine:
     def _submit_steps(self) -> bool:
         """Submits as many steps as may be in flight. Returns whether a sequence has more to copy from the cache."""
         seqs, overlap, speculator = list(self._seqs.values()), self._overlap, self._speculator
+        overlap.submit_late_draws()
         while overlap.has_room:
             if speculator and overlap.is_overlapped and speculator.wants_to_draft(seqs):
                 break
@@ -303,7 +304,7 @@ class Engine:
                 continue
             reached_tokens = seq.reached_tokens
             outputs += seq.commit(chunk, answers, hidden, now)
-            for reason, length in seq.saves.passed(reached_tokens, seq.region.exact_tokens):
+            for reason, length in seq.saves.passed(reached_tokens, seq.region.exact_tokens) if any(seq.saves) else ():
                 self.saves.offer(seq.slot_id, reason, seq.region, length)
             if outputs[-1].finish:
                 seq.has_finished = True

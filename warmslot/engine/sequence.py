@@ -24,11 +24,14 @@ from warmslot.engine.start import MAX_LEAD_TOKENS
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.kernels.sampler_io import SamplerOutput
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 from warmslot.requests import EngineOutput, EngineRequest, Finish
 
 if TYPE_CHECKING:
     from warmslot.structured.grammar_state import GrammarState
+
+LATE_DRAW = SamplerInput()
+"""Stands in a chunk for a draw that can be described only once the step before has ended."""
 
 
 class PreparedRequest(NamedTuple):
@@ -110,7 +113,7 @@ class ActiveSequence:
     def pending_tokens(self) -> int:
         """No token is pending once the last step is in flight, or the last before a context shift."""
         goes_on = self.length < self._context_tokens and self.length + self.dropped_tokens < self._limit
-        return self.length - self.position if goes_on else 0
+        return self.length - self.region.length - self.tokens_in_flight if goes_on else 0
 
     @property
     def computable_tokens(self) -> int:
@@ -173,20 +176,30 @@ class ActiveSequence:
         return self.length > len(self.region.tokens)
 
     @property
-    def needs_token_in_flight(self) -> bool:
+    def draws_late(self) -> bool:
         """Whether the host must see the token that is being drawn before it can describe the next draw."""
         return self.has_token_in_flight and (
-            self._sampler.needs_last_token
-            or (self.grammar_state is not None and self.grammar_state.needs_last_token)
-            or (self.state.is_only_copy and bool(self.request.stop_tokens))  # a step past the end would spoil the state
+            (self.grammar_state is not None and self.grammar_state.needs_last_token)
+            or (self._sampler.looks_back and not self._sampler.can_draw_ahead(len(self.history) + 1))
         )
+
+    @property
+    def needs_token_in_flight(self) -> bool:
+        """Whether its next step must wait for that token, because a step in vain would spoil its only state."""
+        return self.state.is_only_copy and self.has_token_in_flight and bool(self.request.stop_tokens)
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether it skips a step, because its mask may come too late, and that is likely or would spoil its state."""
+        is_risky = self.grammar_state is not None and (self.state.is_only_copy or not self.grammar_state.is_quick)
+        return is_risky and self.draws_late
 
     def acknowledge(self, decoded_tokens: int, held_tokens: int) -> None:
         self.acknowledged_tokens = decoded_tokens
         released_tokens = self._prompt_tokens + decoded_tokens - held_tokens
         self.state.rollback_limit = released_tokens - 1 if held_tokens else sys.maxsize
 
-    def advance(self, length: int, draw_index: int, draft: list[int]) -> SequenceChunk:
+    def advance(self, length: int, draw_index: int, draft: list[int] | None) -> SequenceChunk:
         """Puts the next pending tokens in flight. `draw_index` is how many draws precede them in their step.
 
         A draft counts as in flight only as its tokens are accepted.
@@ -200,9 +213,13 @@ class ActiveSequence:
 
     def head(self) -> SequenceChunk:
         """Returns the chunk that a draft model goes on from."""
-        draw = self._sampler.draw(self.history, 0, self.grammar_state.mask if self.grammar_state else None)
+        draw = self.next_draw()
         chunk = SequenceChunk([self.region.tokens[-1]], self.position, self.region.pages, draw, self.state.number)
         return self._with_images(chunk)
+
+    def next_draw(self) -> SamplerInput:
+        """Returns the draw after the tokens that the host has seen."""
+        return self._sampler.draw(self.history, self.grammar_state.mask if self.grammar_state else None)
 
     def _with_images(self, chunk: SequenceChunk) -> SequenceChunk:
         return self.images.insert_into(chunk) if self.images else chunk
@@ -214,9 +231,15 @@ class ActiveSequence:
         self.tokens_in_flight += length
         if position + length < self.length or self.request.max_tokens == 0:
             return SequenceChunk(tokens, position, region.pages, None, self.state.number)
+        if not unseen_tokens:
+            draw = self.next_draw()
+        elif self.draws_late:
+            draw = LATE_DRAW
+        else:
+            mask = self.grammar_state.mask if self.grammar_state else None
+            draw = self._sampler.draw_ahead(self.history, self._draw_index, mask)
         self.length += 1
         self._draw_index = draw_index
-        draw = self._sampler.draw(self.history, unseen_tokens, self.grammar_state.mask if self.grammar_state else None)
         return SequenceChunk(tokens, position, region.pages, draw, self.state.number)
 
     def commit(
@@ -229,6 +252,8 @@ class ActiveSequence:
         certain_tokens = len(chunk.tokens) - len(chunk.checks)
         self._drafted_tokens += len(chunk.checks)
         outputs = [self._commit(certain_tokens, answers[0] if answers else None, states, now)]
+        if not chunk.checks:
+            return outputs
         for token, drawn in zip(chunk.tokens[certain_tokens:], answers[1:], strict=True):
             if token != outputs[-1].token:
                 break
@@ -238,8 +263,7 @@ class ActiveSequence:
             self.state.prepare(1, may_wait=False)  # this token's copy can be taken only now, before the next step
             self.state.copy_if_due(1)
             outputs.append(self._commit(1, drawn, None, now))
-        if chunk.checks:
-            self.region.unreserve(self.region.length)
+        self.region.unreserve(self.region.length)
         return outputs
 
     def _commit(
@@ -248,7 +272,8 @@ class ActiveSequence:
         region = self.region
         region.length += length
         self.tokens_in_flight -= length
-        self.reached_tokens = max(self.reached_tokens, region.length)
+        if region.length > self.reached_tokens:
+            self.reached_tokens = region.length
         if self.request.cache_prompt:  # if not, it must not be given a cached page in exchange for its own
             region.seal()
         self.state.commit()
@@ -336,26 +361,35 @@ class ActiveSequence:
             self.dropped_tokens += discard
 
     def output(self, now: float, drawn: SamplerOutput | None, finish: Finish | None) -> EngineOutput:
+        """Passes the fields by position, which halves the time that every token spends here."""
+        has_replied, region = len(self.history) > self._prompt_tokens, self.region
+        token, logprob, top, _, _ = drawn or (None, None, (), 0, 0)
+        read_tokens = self._prompt_tokens if has_replied else self.reached_tokens
+        prompt_ms = ((self._prompt_read_at if has_replied else now) - self._started_at) * 1000
+        predicted_ms = (now - self._prompt_read_at) * 1000 if has_replied else 0.0
+        is_approximate, is_truncated, embedding, losses = region.is_approximate, self.dropped_tokens > 0, b"", 0
         return EngineOutput(
-            request_id=self.request.id,
-            slot_id=self.slot_id,
-            cached_tokens=self._cached_tokens,
-            read_tokens=self._prompt_tokens if self.decoded_tokens else self.reached_tokens,
-            prompt_ms=((self._prompt_read_at if self.decoded_tokens else now) - self._started_at) * 1000,
-            predicted_ms=(now - self._prompt_read_at) * 1000 if self.decoded_tokens else 0.0,
-            token=drawn.token if drawn else None,
-            logprob=drawn.logprob if drawn else None,
-            top=drawn.top if drawn else (),
-            finish=finish,
-            is_approximate=self.region.is_approximate,
-            is_truncated=bool(self.dropped_tokens),
-            recompute_reason=self.state.recompute_reason,
-            drafted_tokens=self._drafted_tokens,
-            accepted_tokens=self._accepted_tokens,
-            sampler_state=float(self._sampler.state),
-            sources=self.sources.counts,
-            preemptions=self._preemptions,
-            exact_tokens=self.region.exact_limit if self.region.is_approximate else 0,
+            self.request.id,
+            self.slot_id,
+            self._cached_tokens,
+            read_tokens,
+            prompt_ms,
+            predicted_ms,
+            token,
+            logprob,
+            top,
+            finish,
+            is_approximate,
+            is_truncated,
+            embedding,
+            self.state.recompute_reason,
+            self._drafted_tokens,
+            self._accepted_tokens,
+            float(self._sampler.state),
+            self.sources.counts,
+            self._preemptions,
+            losses,
+            region.exact_limit if is_approximate else 0,
         )
 
     def _finish(self, token: int) -> Finish | None:

@@ -12,6 +12,7 @@ from warmslot.engine.engine import Engine
 from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
+from warmslot.kernels.cuda.runtime import switches
 from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
@@ -23,7 +24,7 @@ from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.decoder import prefill_layers
 from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, Drafter, DraftSettings
+from warmslot.settings import DeviceSettings, Drafter, DraftSettings, PipelineStage
 from warmslot.speculative.building import (
     LastPart,
     assisted_runner,
@@ -273,7 +274,10 @@ def build_runner(
     if settings.hardware.device == "cuda":
         from warmslot.kernels.cuda.runner import CudaRunner
 
-        return CudaRunner(ops, kv, limits, settings.hardware.fast_prefill, show_progress, threads, beside)
+        *_, stage = PipelineStage(range(0)), *settings.assigned.stages
+        switches.turn_on(stage.switches)
+        is_fast = settings.hardware.fast_prefill
+        return CudaRunner(ops, kv, limits, is_fast, show_progress, threads, beside, dict(stage.choices))
 
     from warmslot.kernels.cpu.runner import CpuRunner
 

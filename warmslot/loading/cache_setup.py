@@ -31,6 +31,7 @@ def cache_settings(
     spare_bytes = max(0, available_memory_bytes() // settings.assigned.host_replicas - pool_bytes)
     checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
+    checkpoints = 0 if limits.states == limits.sequences else settings.cache.checkpoints  # no state is free for a copy
     leaves_process = settings.disk.folder or settings.cache.slot_save_path or settings.assigned.has_peers
     specs = [each.spec for each in (weights, weights.drafter) if each]
     ropes = [[spec.attention[at].rope for at in spec.layers_with("full")] for spec in specs]
@@ -41,9 +42,7 @@ def cache_settings(
         identity=_identify(weights, kv, runner, settings) if leaves_process else Identity(),
         keeps_idle_pages=not settings.cache.cache_idle_slots,
         disk=settings.disk,
-        checkpoints=CheckpointSettings(
-            kv, settings.cache.checkpoints, settings.cache.checkpoint_step_tokens, checkpoint_bytes
-        ),
+        checkpoints=CheckpointSettings(kv, checkpoints, settings.cache.checkpoint_step_tokens, checkpoint_bytes),
         rope=Rope(*frequencies) if can_shift(kv) else None,
     )
 

@@ -10,9 +10,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from warmslot.errors import NotEnoughMemoryError, StartupError
+from warmslot.kernels.cuda.runtime.switches import FALLBACKS
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.builder import host_memory, plan_limits, state_choices
-from warmslot.loading.gpu import NoGpuError, UnusableGpuError, load_driver, named_gpus
+from warmslot.loading.gpu import FailedCheckError, NoGpuError, UnusableGpuError, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
 from warmslot.machine import is_simulated
 from warmslot.models.spec import ModelWeights
@@ -79,7 +80,8 @@ async def _plan_stages(
     """Divides the layers among the GPUs and checks each. The pool is as large as the tightest of them allows."""
     first = host_layers(weights.spec, settings.hardware.gpu_layers)
     stages = tuple(map(PipelineStage, split_layers(weights.spec, first, list(shares.values())), shares))
-    each_limits = [await _preflight(weights, settings.updated(stages=(stage,))) for stage in stages]
+    checked = [await _with_fallbacks(weights, settings.updated(stages=(stage,))) for stage in stages]
+    each_limits, stages = zip(*checked, strict=True)
     # Every later process inherits the variable. The device actor runs the last stage itself.
     os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
     tightest = min(each_limits, key=lambda limits: limits.pages)
@@ -113,7 +115,23 @@ def _fitted_to_host(offload: Offload, limits: EngineLimits, settings: DeviceSett
     )
 
 
-async def _preflight(weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
+async def _with_fallbacks(weights: ModelWeights, settings: DeviceSettings) -> tuple[EngineLimits, PipelineStage]:
+    """Checks the GPU, with one more switch set after each failure. A fault spoils its process, so each has its own."""
+    for count, switch in enumerate(FALLBACKS):
+        try:
+            return await _preflight(weights, settings, count)
+        except FailedCheckError as error:
+            log.warning("%s; trying again with %s=1", error, switch)
+    try:
+        return await _preflight(weights, settings, len(FALLBACKS))
+    except FailedCheckError as error:
+        advice = "`warmslot doctor --report FILE` runs every check, and --device cpu avoids the GPU"
+        raise StartupError(f"refusing to serve wrong numbers: {error}; {advice}") from error
+
+
+async def _preflight(
+    weights: ModelWeights, settings: DeviceSettings, fallbacks: int
+) -> tuple[EngineLimits, PipelineStage]:
     """Runs `doctor/preflight.py` on the GPU of the settings' one stage."""
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
@@ -125,18 +143,16 @@ async def _preflight(weights: ModelWeights, settings: DeviceSettings) -> EngineL
         start_new_session=True,  # so that Ctrl-C does not reach it
     )
     try:
-        answer, _ = await asyncio.wait_for(child.communicate(pickle.dumps((weights, settings))), CHECK_TIMEOUT_S)
+        arguments = pickle.dumps((weights, settings, fallbacks))
+        answer, _ = await asyncio.wait_for(child.communicate(arguments), CHECK_TIMEOUT_S)
     except TimeoutError as error:
-        cause = f"checking the GPU did not end within {CHECK_TIMEOUT_S} s"
-        raise StartupError(f"{cause}; see `warmslot doctor`, or use --device cpu") from error
+        raise FailedCheckError(f"checking the GPU did not end within {CHECK_TIMEOUT_S} s") from error
     finally:
         if child.returncode is None:
             child.kill()
             await child.wait()
     if not answer:
-        raise StartupError(
-            f"checking the GPU ended with status {child.returncode}; see `warmslot doctor`, or use --device cpu"
-        )
+        raise FailedCheckError(f"checking the GPU ended with status {child.returncode}")
     if isinstance(verdict := pickle.loads(answer), StartupError):
         raise verdict
     return verdict

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -15,8 +16,9 @@ from warmslot.machine import is_simulated
 if TYPE_CHECKING:
     from warmslot.kernels.cuda.runtime.device import DeviceInfo
 
-OLDEST_ARCHITECTURE = 80
-CUDA_MAJOR = 13  # the version that the `cuda` extra's torch and compiler are built for
+OLDEST_ARCHITECTURE = 75
+EXTRAS = {12: "cuda12", 13: "cuda"}
+"""The extra that installs torch and the compiler for each version of CUDA. A driver also runs older versions."""
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE = 34, 100
@@ -25,6 +27,10 @@ _DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
 
 class UnusableGpuError(StartupError):
     """The GPU cannot serve the model. With `--device auto`, the server logs the reason and uses the CPU."""
+
+
+class FailedCheckError(StartupError):
+    """The kernels gave wrong numbers on the GPU, or their check crashed or hung. Plainer launches may still work."""
 
 
 class NoGpuError(UnusableGpuError):
@@ -69,10 +75,16 @@ def driver_release() -> str:
 
 def open_gpu() -> "DeviceInfo":
     """Opens the first visible GPU. This imports torch and creates a CUDA context, so no front end calls it."""
-    if not is_simulated():
-        _check_first_gpu()
+    cuda_major = max(EXTRAS) if is_simulated() else _check_first_gpu()
+    advice = f"the {EXTRAS[cuda_major]} extra: run `make serve`, or `pip install '.[{EXTRAS[cuda_major]}]'`"
     if not (find_spec("torch") and find_spec("numba_cuda")):
-        raise UnusableGpuError("the GPU needs the cuda extra: run `make serve`, or `pip install '.[cuda]'`")
+        raise UnusableGpuError(f"the GPU needs {advice}")
+    if (installed := int(version("cuda-bindings").partition(".")[0])) > cuda_major:
+        raise UnusableGpuError(f"the NVIDIA driver runs CUDA {cuda_major} and not {installed}, so it needs {advice}")
+    if installed < max(EXTRAS) and any(distributions(name="nvidia-nvvm")):
+        raise UnusableGpuError(
+            f"CUDA {installed} cannot use the compiler of a newer one: run `pip uninstall nvidia-nvvm`"
+        )
 
     from warmslot.kernels.cuda.runtime.device import describe
 
@@ -82,11 +94,14 @@ def open_gpu() -> "DeviceInfo":
     except RuntimeError as error:  # the GPU is full, or another process has it exclusively
         cause = str(error).partition("\n")[0]
         raise UnusableGpuError(f"the GPU cannot be opened ({cause}); see what nvidia-smi says") from error
-    raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {CUDA_MAJOR}")
+    raise UnusableGpuError(f"the installed torch cannot use the GPU: install its build for CUDA {installed}")
 
 
-def _check_first_gpu() -> None:
-    """Asks the driver itself, so that nobody is told to install the extra for a GPU that is too old."""
+def _check_first_gpu() -> int:
+    """Returns the newest version of CUDA in `EXTRAS` that the driver runs.
+
+    It asks the driver itself, so that nobody is told to install an extra for a GPU that is too old.
+    """
     driver = load_driver()
     status = driver.cuInit(0) if driver else _CUDA_ERROR_NO_DEVICE
     if status in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY):
@@ -101,12 +116,16 @@ def _check_first_gpu() -> None:
     ):
         raise UnusableGpuError(f"the NVIDIA driver fails with CUDA error {status}; see what nvidia-smi says")
     if (architecture := 10 * major.value + minor.value) < OLDEST_ARCHITECTURE:
-        raise UnusableGpuError(f"the {name.value.decode()} is sm_{architecture}; the kernels need sm_80 or newer")
-    if (cuda_major := _cuda_version(driver) // 1000) < CUDA_MAJOR:
-        raise UnusableGpuError(f"the NVIDIA driver runs CUDA {cuda_major}; the kernels need CUDA {CUDA_MAJOR}")
+        needed = f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer"
+        raise UnusableGpuError(f"the {name.value.decode()} is sm_{architecture}; {needed}")
+    if (cuda_major := _cuda_version(driver) // 1000) < min(EXTRAS):
+        raise UnusableGpuError(
+            f"the NVIDIA driver runs CUDA {cuda_major}; the kernels need CUDA {min(EXTRAS)} or newer"
+        )
+    return min(cuda_major, max(EXTRAS))
 
 
 def _cuda_version(driver: Any) -> int:
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.pointer(version))
-    return version.value
+    found = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.pointer(found))
+    return found.value

@@ -241,7 +241,7 @@ class PipelineParallelRunner(LayeredRunner):
         self.has_short_sums = last.has_short_sums
         self._steps: deque[_Step] = deque()
         self._ping_at = 0.0
-        for layers, gpu in settings.assigned.stages:
+        for layers, gpu, *_ in settings.assigned.stages:
             log.info("layers %d to %d run on %s", layers[0], layers[-1], f"GPU {gpu}" if gpu else "the CPU")
 
     def check(self) -> None:

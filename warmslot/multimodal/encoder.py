@@ -28,12 +28,13 @@ _DTYPES = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorT
 
 
 class VisionEncoder:
-    """Turns pixels into embeddings: in f32 on a CPU, and in bf16 on a GPU, where it has its own stream."""
+    """Turns pixels into embeddings: in bf16 on a GPU that has it, and otherwise in f32. On a GPU it has a stream."""
 
     def __init__(self, model: VisionModel, on_gpu: bool, threads: int) -> None:
         self._tower, self._family = model.tower, encoder_families()[model.tower.family]
         self._device = torch.device("cuda" if on_gpu else "cpu")
-        self._dtype = torch.bfloat16 if on_gpu else torch.float32
+        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._dtype = torch.bfloat16 if has_bf16 else torch.float32
         self._piece_rows = _GPU_PIECE_ROWS if on_gpu else _CPU_PIECE_ROWS
         set_up = partial(_set_thread_up, torch.cuda.Stream() if on_gpu else None)
         self._lead = ThreadPoolExecutor(1, "warmslot-vision", set_up)

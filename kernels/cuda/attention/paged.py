@@ -1,8 +1,8 @@
 """Paged attention on tensor cores.
 
-A warp has 16 queries: tokens, times the heads that share a KV head. Each query meets its keys in tiles and splits that
-lie at fixed positions, and a tile or split that it cannot see changes none of its bits. So it does not matter which
-queries share a warp, nor whether the splits are merged in the same block (prefill) or by a second kernel (decode).
+A warp works on 16 queries: tokens, times the heads that share a KV head. Each query meets its keys in tiles and splits
+that lie at fixed positions, and a tile or split that it cannot see changes none of its bits. So it does not matter
+which queries share a warp, nor whether the splits are merged in one block (prefill) or by a second kernel (decode).
 """
 
 import math
@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda.attention.tiles import (
+    CHAIN_CHANNELS,
+    FRAGMENT_BYTES,
     HEAD_CLASSES,
     MASKED,
     NO_STATS,
     HeadClass,
     Keys,
     quad_sum,
-    query_word,
     sight,
     tile_functions,
 )
@@ -30,12 +31,13 @@ from warmslot.kernels.cuda.matmul.activations import (
     ZEROS,
     Target,
     add_times,
+    finite_f16,
     put_2,
     put_4,
     times,
 )
 from warmslot.kernels.cuda.rows import threads_for
-from warmslot.kernels.cuda.runtime import device
+from warmslot.kernels.cuda.runtime import device, switches
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Kernel, kernel
@@ -43,6 +45,7 @@ from warmslot.kernels.cuda.runtime.step_inputs import (
     DECODE,
     ITEM_FIELDS,
     ITEM_QUERIES,
+    ITEMS_AT,
     LAST_PARTIAL,
     POSITION,
     PREFILL,
@@ -51,7 +54,8 @@ from warmslot.kernels.cuda.runtime.step_inputs import (
 )
 from warmslot.kernels.paging import PAGE_TOKENS
 
-MOST_RESIDENT = 8  # the warps of 255 registers that fit on a multiprocessor
+BLOCK_WARPS = 4, 8  # in decode and in prefill
+MOST_RESIDENT = 3  # the decode blocks whose registers fit on a multiprocessor
 MERGE_BATCH = 8  # the partials whose loads are in flight together
 
 
@@ -112,63 +116,61 @@ def _query_place(query: Any, queries: Any) -> Any:
     return token, (p.block_index()[0] - token) * queries.group + query
 
 
-@device_function
-def _locate_query(query: Any, queries: Any, head_size: Any, row: Any, count: Any) -> Any:
-    token, head = _query_place(query, queries)
-    at = (row + token) * queries.stride + head * head_size + 2 * (p.thread_index() & 3)
-    return queries.data, at, head_size * (query < count), queries.scale
+def query_loader(heads: HeadClass) -> Any:
+    """Makes the function that loads the warp's channels of the lane's two queries, scaled and as f16."""
+    query_size, key_parts, channel_parts = heads.query_size, heads.key_parts, heads.channel_parts
+
+    @device_function
+    def load_queries(words: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> None:
+        first = p.warp_index() // key_parts % channel_parts * query_size
+        for lower in range(2):
+            token, head = _query_place(upper + 8 * lower, queries)
+            at = (row + token) * queries.stride + head * head_size + first + 2 * (p.thread_index() & 3)
+            channels = (head_size - first) * (upper + 8 * lower < count)
+            for i in range(query_size // 8):
+                a, b = p.load_2_floats(queries.data, at + 8 * i, 8 * i < channels)
+                words[2 * i + lower] = finite_f16(p.mul(a, queries.scale), p.mul(b, queries.scale))
+
+    return load_queries
 
 
-@device_function
-def load_queries(words: Any, steps: Any, queries: Any, head_size: Any, row: Any, upper: Any, count: Any) -> Any:
-    """Loads the first channels of the lane's two queries, and returns them with the places of both queries."""
-    both = (
-        _locate_query(upper, queries, head_size, row, count),
-        _locate_query(upper + 8, queries, head_size, row, count),
-    )
-    for lower in range(2):
-        for i in range(2 * steps):
-            words[2 * i + lower] = query_word(both[lower], 8 * i)
-    return words, both
+def for_kind(heads: HeadClass, kind: int) -> HeadClass:
+    """All warps of a decode block share its queries, so that a GPU with room for few tiles still has enough warps."""
+    return heads._replace(key_parts=BLOCK_WARPS[DECODE] // heads.channel_parts) if kind == DECODE else heads
 
 
-def sliced(heads: HeadClass, kind: int) -> HeadClass:
-    """Gives the decode kernel longer slices of each value. It keeps no totals, so it has the registers for them."""
-    return heads._replace(value_size=min(heads.size, 128)) if kind == DECODE else heads
+def block_queries(heads: HeadClass, kind: int) -> int:
+    return 16 * BLOCK_WARPS[kind] // heads.warps
 
 
-def block_threads(heads: HeadClass, kind: int) -> int:
-    """Counts a warp for each 16 queries. A thread copies 8 channels, so a wide head adds a warp that only copies."""
-    return max(2 * ITEM_QUERIES[kind], heads.size // 8)
-
-
-def item_reader(kind: int) -> Any:
-    """Makes the function that reads a work item, with its queries' first and last position and the keys they see."""
-    item_queries, is_prefill = ITEM_QUERIES[kind], kind == PREFILL
+def item_reader(heads: HeadClass, kind: int) -> Any:
+    """Makes the function that reads a block's part of a work item, and finds the keys that its queries see."""
+    own_queries, is_prefill = block_queries(heads, kind), kind == PREFILL
 
     @device_function
     def read_item(work: Any, at: Any, queries: Any, keys: Any) -> Any:
         row, position, table = p.load_int(work, at), p.load_int(work, at + 1), p.load_int(work, at + 2)
         first, count, split = p.load_int(work, at + 3), p.load_int(work, at + 4), p.load_int(work, at + 5)
+        first += p.block_index()[2] * own_queries
         earliest = position + p.quotient(first, queries.group)
-        count = min(first + item_queries, count)
+        count = min(first + own_queries, count)
         latest = position + p.quotient(count - 1, queries.group)
         low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
         least_end = p.load_int(work, at + 6) * queries.is_two_way if is_prefill else 0
         end = max(latest + 1, least_end) if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
-        return row, position, table, first, count, earliest, latest, low, end, least_end
+        return row, position, table, first, count, earliest, latest, low, end * (first < count), least_end
 
     return read_item
 
 
 def finisher(heads: HeadClass, kind: int) -> Any:
     """Makes the function that writes a warp's results: the output in prefill, and partials in decode."""
-    results, is_prefill = heads.value_size // 8, kind == PREFILL
+    results, warps, is_prefill = heads.value_size // 8, heads.warps, kind == PREFILL
 
     @device_function
     def finish(sums: Any, stats: Any, item: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
         row, upper, count, partial, splits = item
-        first, lane = p.block_index()[2] * results * 8, p.thread_index() & 31
+        first, lane = p.opaque(p.warp_index() % warps * results * 8), p.opaque(p.thread_index()) & 31
         for lower in range(2):
             token, head = _query_place(p.opaque(upper + 8 * lower), queries)
             live, column = upper + 8 * lower < count, first + 2 * (lane & 3)
@@ -189,68 +191,136 @@ def finisher(heads: HeadClass, kind: int) -> Any:
     return finish
 
 
-def _kernel(heads: HeadClass, kind: int) -> Kernel:
-    threads, tile_keys, buffer_bytes = block_threads(heads, kind), heads.tile_keys, heads.buffer_bytes
-    steps, results, is_prefill = heads.held_steps, heads.value_size // 8, kind == PREFILL
-    query_words, read_item, finish = 4 * steps, item_reader(kind), finisher(heads, kind)
-    copy_tile, attend_tile = tile_functions(heads, threads)
+@device_function
+def own_items(work: Any, kind: Any) -> Any:
+    """Returns where the block's first work item lies, and where those of its kind end."""
+    first = p.load_int(work, ITEMS_AT) + (kind == PREFILL) * p.load_int(work, DECODE) * ITEM_FIELDS
+    return np.int32(first + p.block_index()[1] * ITEM_FIELDS), np.int32(first + p.load_int(work, kind) * ITEM_FIELDS)
+
+
+@device_function
+def upper_query(first: Any, warps: Any) -> Any:
+    """Returns the first of the lane's two queries, in a block where so many warps share each 16."""
+    return first + p.warp_index() // warps * 16 + (p.thread_index() >> 2 & 7)
+
+
+@device_function
+def _page_of(work: Any, table: Any, position: Any, end: Any) -> Any:
+    index: Any = np.int32(table + np.int32(min(position, end - 1)) // PAGE_TOKENS)
+    return p.load_int(work, index)
+
+
+def _total_keeper(results: int, stored: int) -> tuple[Any, Any, Any]:
+    """Makes the functions that clear, add to and return a warp's totals, of which `stored` lie in shared memory."""
+    held = results - stored
 
     @device_function
-    def attend_item(work: Any, at: Any, shared: Any, queries: Any, keys: Any, partials: Any, out: Any) -> None:
+    def place(address: Any, index: Any) -> Any:
+        return address + 16 * p.thread_index() + index * BLOCK_WARPS[PREFILL] * FRAGMENT_BYTES
+
+    @device_function
+    def clear(address: Any) -> None:
+        for i in range(stored):
+            p.share_4_floats(place(address, i), ZEROS)
+
+    @device_function
+    def merge(totals: Any, address: Any, sums: Any, whole: Any, split: Any) -> Any:
+        for i in range(stored):
+            totals[held + i] = p.shared_4_floats(place(address, i))
+        whole = merge_split(totals, sums, results, whole, split)
+        for i in range(stored):
+            p.share_4_floats(place(address, i), totals[held + i])
+        return whole
+
+    @device_function
+    def take(sums: Any, totals: Any, address: Any) -> None:
+        for i in range(results):
+            sums[i] = totals[i] if i < held else p.shared_4_floats(place(address, i - held))
+
+    return clear, merge, take
+
+
+def _stored_totals(heads: HeadClass, kind: int) -> int:
+    """Counts the fragments of a warp's totals that lie in shared memory. Seven leave room for a tile in 64 KB."""
+    return 7 if kind == PREFILL and heads.value_size == CHAIN_CHANNELS else 0
+
+
+def _kernel(heads: HeadClass, kind: int) -> Kernel:
+    threads, tile_keys, buffer_bytes, warps = 32 * BLOCK_WARPS[kind], heads.tile_keys, heads.buffer_bytes, heads.warps
+    query_words, results, is_prefill = heads.query_size // 4, heads.value_size // 8, kind == PREFILL
+    load_queries, read_item, finish = query_loader(heads), item_reader(heads, kind), finisher(heads, kind)
+    copy_tile, attend_tile = tile_functions(heads, threads)
+    clear_totals, add_to_totals, take_totals = _total_keeper(results, _stored_totals(heads, kind))
+    totals_bytes = _stored_totals(heads, kind) * FRAGMENT_BYTES
+
+    @device_function
+    def attend_item(
+        work: Any, at: Any, shared: Any, copies_ahead: Any, queries: Any, keys: Any, partials: Any, out: Any
+    ) -> None:
+        """What the loop keeps is narrowed to 32 bits or read again after it, because registers would spill."""
         row, position, table, first, count, earliest, latest, low, end, least_end = read_item(work, at, queries, keys)
         if low >= end:
             return
-        start, last_page = low & -tile_keys, table + (end - 1) // PAGE_TOKENS
-        copy_tile(shared, keys, p.load_int(work, table + start // PAGE_TOKENS), start, low, end)
-        next_page = p.load_int(work, min(table + (start + tile_keys) // PAGE_TOKENS, last_page))
+        start, lead = np.int32(low & -tile_keys), copies_ahead * tile_keys
+        listed, visible = np.int32(table), (np.int32(low), np.int32(end))
+        if copies_ahead:
+            copy_tile(shared, keys, _page_of(work, listed, start, visible[1]), start, visible[0], visible[1])
+        next_page = _page_of(work, listed, start + lead, visible[1])
 
-        upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
-        own = load_queries(words, steps, queries, keys.head_size, row, upper, count)
-        positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
-        is_busy, buffer = first + p.warp_index() * 16 < count, 0
+        words, upper = registers(query_words, np.uint32(0)), upper_query(first, warps)
+        load_queries(words, queries, keys.head_size, row, upper, count)
+        upper_age, upper_window = sight(position + p.quotient(upper, queries.group), least_end, 0, keys.window)
+        lower_age, lower_window = sight(position + p.quotient(upper + 8, queries.group), least_end, 0, keys.window)
+        last_whole, last_faded = np.int32(earliest + 1 - tile_keys), np.int32(latest - keys.window)
+        is_busy, buffer = warps > 1 or first + p.warp_index() * 16 < count, np.int32(0)
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
-        stats, whole = NO_STATS, NO_STATS
-        while start < end:
-            following = start + tile_keys
+        stats, whole, stored = NO_STATS, NO_STATS, shared + (1 + copies_ahead) * buffer_bytes
+        clear_totals(stored)
+        while start < visible[1]:
+            following, other = np.int32(start + tile_keys), np.int32(copies_ahead * buffer_bytes - buffer)
             p.await_copies()
             p.sync_block()
-            if following < end:
-                copy_tile(shared + buffer_bytes - buffer, keys, next_page, following, low, end)
-                next_page = p.load_int(work, min(table + (following + tile_keys) // PAGE_TOKENS, last_page))
+            if np.int32(start + lead) < visible[1]:
+                copy_tile(shared + other, keys, next_page, start + lead, visible[0], visible[1])
+                next_page = _page_of(work, listed, following + lead, visible[1])
+            if not copies_ahead:
+                p.await_copies()
+                p.sync_block()
             if is_busy:
-                needs_mask = following > earliest + 1 or start <= latest - keys.window
-                sights = (
-                    sight(positions[0], least_end, start, keys.window),
-                    sight(positions[1], least_end, start, keys.window),
-                )
-                stats = attend_tile(sums, stats, own, shared + buffer, needs_mask, sights, keys)
+                sights = (np.int32(upper_age - start), upper_window), (np.int32(lower_age - start), lower_window)
+                needs_mask = start > last_whole or start <= last_faded
+                stats = attend_tile(sums, stats, words, shared + buffer, needs_mask, sights)
                 if is_prefill:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
-                    if following & (SPLIT_TOKENS - 1) == 0 or following >= end:
-                        whole, stats = merge_split(totals, sums, results, whole, so_far), NO_STATS
-            start, buffer = following, buffer_bytes - buffer
-        item = row, upper, count, p.load_int(work, at + 6), p.load_int(work, at + 7)
+                    if following & (SPLIT_TOKENS - 1) == 0 or following >= visible[1]:
+                        whole, stats = add_to_totals(totals, stored, sums, whole, so_far), NO_STATS
+            start, buffer = following, other
         if is_busy:
-            finish(totals if is_prefill else sums, whole if is_prefill else stats, item, queries, keys, partials, out)
+            if is_prefill:
+                take_totals(sums, totals, stored)
+            row, _, _, first, count = read_item(work, at, queries, keys)[:5]
+            item = row, upper_query(first, warps), count, p.load_int(work, at + 6), p.load_int(work, at + 7)
+            finish(sums, whole if is_prefill else stats, item, queries, keys, partials, out)
         p.sync_block()
 
     name = f"{heads.size} {'prefill' if is_prefill else 'decode'}"
 
-    @kernel(threads, lockstep=True, variant=name, shared_bytes=2 * buffer_bytes)
-    def attend(work: Ints, workers: int, queries: Queries, keys: Keys, partials: Partials, out: Target) -> None:
-        """The grid is KV heads, workers that share the work items, and slices of a value."""
+    @kernel(threads, lockstep=True, variant=name, shared_bytes=buffer_bytes + BLOCK_WARPS[kind] * totals_bytes)
+    def attend(
+        work: Ints, workers: int, buffers: int, queries: Queries, keys: Keys, partials: Partials, out: Target
+    ) -> None:
+        """The grid is KV heads, workers that share the work items, and parts of an item. `buffers` is 1 or 2."""
         p.follow_previous_kernel()
-        skipped, shared = p.load_int(work, DECODE) if is_prefill else 0, shared_start()
-        item, end, first = skipped + p.block_index()[1], skipped + p.load_int(work, kind), p.load_int(work, 2)
-        while item < end:
-            attend_item(work, first + item * ITEM_FIELDS, shared, queries, keys, partials, out)
-            item += workers
+        (at, end), shared = own_items(work, kind), shared_start()
+        while at < end:
+            attend_item(work, np.int64(at), shared, buffers > 1, queries, keys, partials, out)
+            at = np.int32(at + workers * ITEM_FIELDS)
 
     return attend
 
 
-KERNELS = {(heads, kind): _kernel(sliced(heads, kind), kind) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL)}
+KERNELS = {(heads, kind): _kernel(for_kind(heads, kind), kind) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL)}
 
 
 @kernel(HEAD_CLASSES[-1].size // 4, lockstep=True)
@@ -287,26 +357,47 @@ def queries_of(qkv: torch.Tensor, group: int, head_size: int, is_two_way: bool) 
     return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size), int(is_two_way))
 
 
+class Plan(NamedTuple):
+    """How attention is launched. No plan changes a bit of the result."""
+
+    buffers: int  # the tiles that a block has room for
+    resident: int  # the decode blocks for each multiprocessor, which share all items, so a graph serves any context
+
+
 class AttentionKernel(NamedTuple):
     """One variant of the attention kernel, with what its launch needs."""
 
     kernel: Kernel
-    value_size: int  # the channels of each value that one block computes
+    heads: HeadClass
     kind: int
-    more: Mapping[str, Any]  # the further arguments of a kernel for quantised KV
+    more: Mapping[str, Any] | None = None  # the further arguments of a kernel for quantised KV, which has one buffer
 
-    def launch(self, items: int, keys: Keys, **arguments: Any) -> None:
-        """Launches no more decode blocks than fit on the GPU at once, so that a graph serves any context length."""
-        slices = -(-keys.head_size // self.value_size)
-        fitting = device.shared_bytes_per_block() // self.kernel.shared_bytes
-        resident = device.multiprocessors() * min(fitting, MOST_RESIDENT)
-        workers = items if self.kind == PREFILL else min(items, max(1, resident // (keys.kv_heads * slices)))
-        self.kernel.launch((keys.kv_heads, workers, slices), workers=workers, keys=keys, **arguments, **self.more)
+    def plans(self) -> list[Plan]:
+        """Lists the plans that suit this GPU. The first is the default, which prefers two blocks to two buffers."""
+        if self.more is not None or self._fitting(2) < 1 or switches.is_set(switches.PLAIN_TILES):
+            orders = [1]
+        else:
+            orders = [2, 1] if self.kind == PREFILL or self._fitting(2) > 1 else [1, 2]
+        factors = (1, 2) if self.kind == DECODE else (1,)
+        return [Plan(each, factor * min(self._fitting(each), MOST_RESIDENT)) for each in orders for factor in factors]
+
+    def _shared_bytes(self, buffers: int) -> int:
+        return self.kernel.shared_bytes + (buffers - 1) * self.heads.buffer_bytes
+
+    def _fitting(self, buffers: int) -> int:
+        return device.shared_bytes_per_block() // self._shared_bytes(buffers)
+
+    def launch(self, plan: Plan, items: int, keys: Keys, **arguments: Any) -> None:
+        resident = max(1, device.multiprocessors() * plan.resident // keys.kv_heads)
+        workers = items if self.kind == PREFILL else min(items, resident)
+        grid = keys.kv_heads, workers, ITEM_QUERIES[self.kind] // block_queries(self.heads, self.kind)
+        arguments |= {"buffers": plan.buffers} if self.more is None else self.more
+        self.kernel.launch(grid, 0, self._shared_bytes(plan.buffers), workers=workers, keys=keys, **arguments)
 
 
 def f16_kernel(head_size: int, kind: int) -> AttentionKernel:
     heads = head_class(head_size)
-    return AttentionKernel(KERNELS[heads, kind], sliced(heads, kind).value_size, kind, {})
+    return AttentionKernel(KERNELS[heads, kind], for_kind(heads, kind), kind)
 
 
 def merge(count: int, rows: torch.Tensor, partials: Partials, heads: int, keys: Keys, out: Target) -> None:

@@ -1,6 +1,7 @@
 """Holds the KV pages on the device, and copies them within it and to and from the host."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import torch
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.matmul.activations import saturated_f16
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.cuda.runtime.downloads import queue_download
+from warmslot.kernels.interface import KvBlob, QueuedBlob
 from warmslot.kernels.kv_spec import KvGroup, KvShape
 from warmslot.kernels.ops import Vector
 from warmslot.kernels.paging import PAGE_TOKENS, require_rows
@@ -47,7 +49,7 @@ class Pool:
         self.note_writes([target], device.Event())
 
     def read_rows(self, page: int, offset: int, count: int) -> bytes:
-        """Waits only for the last write of this page, so that evicting it does not leave the GPU idle."""
+        """Waits only for the last write of this page, so that saving it does not leave the GPU idle."""
         require_rows(offset, count)
         if not count * self.kv.token_bytes:
             return b""
@@ -55,17 +57,35 @@ class Pool:
             event.wait()
         with device.side_stream():
             blob = torch.zeros(count, self.kv.token_bytes, dtype=torch.uint8, device=device.DEVICE)
-            for in_page, in_blob, needs_whole_page in self._parts(page, blob):
-                if count == PAGE_TOKENS or not needs_whole_page:
-                    in_blob.copy_(in_page[offset : offset + count])
+            for in_blob, in_page in self._copies_out(self._pages[page], offset, blob):
+                in_blob.copy_(in_page)
             return device.read_on_side_stream(blob).tobytes()
+
+    def queue_read(self, page: int, count: int) -> QueuedBlob:
+        """Queues a copy of the page as it lies. Another thread puts that in the blob's order."""
+        require_rows(0, count)
+        wait = queue_download(self._pages[page], self._written_at.get(page), partial(self._as_blob, count))
+        return QueuedBlob(count * self.kv.token_bytes, wait)
+
+    def _as_blob(self, count: int, page: torch.Tensor) -> KvBlob:
+        """Copies with numpy, which lets go of the GIL and, unlike torch, starts no threads."""
+        blob = np.zeros(count * self.kv.token_bytes, np.uint8)
+        for in_blob, in_page in self._copies_out(page, 0, torch.from_numpy(blob).view(count, self.kv.token_bytes)):
+            np.copyto(in_blob.numpy(), in_page.numpy())
+        return blob.data
+
+    def _copies_out(self, page: torch.Tensor, offset: int, blob: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Yields each part of a blob of zeros that is to be filled, with its source in the page."""
+        for in_page, in_blob, needs_whole_page in self._parts(page, blob):
+            if len(blob) == PAGE_TOKENS or not needs_whole_page:
+                yield in_blob, in_page[offset : offset + len(blob)]
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
         if not len(blob):
             return
         rows = self._shifted(blob, shift) if shift else self._to_device(blob)
         require_rows(offset, len(rows))
-        for in_page, in_blob, _ in self._parts(page, rows):
+        for in_page, in_blob, _ in self._parts(self._pages[page], rows):
             in_page[offset : offset + len(rows)] = in_blob
         self.note_writes([page], device.Event())
 
@@ -98,9 +118,9 @@ class Pool:
                 keys[:] = saturated_f16(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
         return rows
 
-    def _parts(self, page: int, blob: torch.Tensor) -> Iterator[Part]:
+    def _parts(self, page: torch.Tensor, blob: torch.Tensor) -> Iterator[Part]:
         for group in self.kv.groups:
-            yield from self._group_parts(group, _columns(self._pages[page], group, PAGE_TOKENS), _columns(blob, group))
+            yield from self._group_parts(group, _columns(page, group, PAGE_TOKENS), _columns(blob, group))
 
     def _group_parts(self, group: KvGroup, in_page: torch.Tensor, in_blob: torch.Tensor) -> Iterator[Part]:
         in_page = in_page.unflatten(-1, (2, group.kv_heads, PAGE_TOKENS, group.head_size))

@@ -1,40 +1,64 @@
-"""Copies one tile of keys and values to shared memory, and attends to it with a warp's 16 queries."""
+"""Copies one tile of keys and values to shared memory, and attends to it with 16 queries.
+
+One warp has those queries, or a *group* of warps shares them. Each warp of a group then computes a part of the scores,
+they exchange those through shared memory, and each weighs its own slice of the values. No product is computed twice.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.activations import ZERO, ZEROS, finite_f16, products
+from warmslot.kernels.cuda.matmul.activations import ZERO, ZEROS, products
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.cuda.runtime.kernel import Shorts
 from warmslot.kernels.paging import PAGE_TOKENS
 
+CHAIN_CHANNELS = 128  # the most of a query, and of a value, that a warp has the registers for
 ROW_PADDING_BYTES = 16  # puts the eight rows of a matrix in different banks
 MASKED, NO_PEAK = np.float32(-np.inf), np.float32(-1e30)  # NO_PEAK - NO_PEAK must be 0, not NaN
 NO_STATS = NO_PEAK, ZERO, NO_PEAK, ZERO
 """A lane's softmax statistics at the start: the peak score and the lane's part of the *mass*, which is the sum of the
 weights, first for its upper query and then for its lower one."""
 
+FRAGMENT_BYTES = 32 * 16  # a warp's result of one mma
+
 
 class HeadClass(NamedTuple):
-    """A kernel's sizes. Heads are padded with zeros to `size`, and a block has `value_size` channels of each value."""
+    """A kernel's sizes. Heads are padded with zeros to `size`. Only `key_parts` has no bearing on the result's bits."""
 
     size: int
-    value_size: int
     tile_keys: int
+    key_parts: int = 1  # the warps among which a tile's keys are divided, for each part of the channels
+
+    @property
+    def channel_parts(self) -> int:
+        """A score is the sum, in order, of this many chains of mma."""
+        return max(1, self.size // CHAIN_CHANNELS)
+
+    @property
+    def warps(self) -> int:
+        """Counts the warps that share 16 queries."""
+        return self.channel_parts * self.key_parts
+
+    @property
+    def query_size(self) -> int:
+        return self.size // self.channel_parts
+
+    @property
+    def value_size(self) -> int:
+        return self.size // self.warps
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.size + ROW_PADDING_BYTES
 
     @property
     def buffer_bytes(self) -> int:
-        return self.tile_keys * 2 * (self.size + self.value_size + ROW_PADDING_BYTES)
-
-    @property
-    def held_steps(self) -> int:
-        """Counts the runs of 16 query channels that stay in registers. The rest are read again for each tile."""
-        return (self.size if self.size <= 256 else 128) // 16
+        return 2 * self.tile_keys * self.row_bytes
 
 
-HEAD_CLASSES = HeadClass(64, 64, 64), HeadClass(128, 128, 64), HeadClass(256, 64, 32), HeadClass(512, 64, 32)
+HEAD_CLASSES = HeadClass(64, 64), HeadClass(128, 64), HeadClass(256, 32), HeadClass(512, 16)
 
 
 class Keys(NamedTuple):
@@ -57,14 +81,6 @@ def quad_sum(value: Any) -> Any:
 def _quad_maximum(value: Any) -> Any:
     value = p.maximum(value, p.shuffle_xor(value, 1))
     return p.maximum(value, p.shuffle_xor(value, 2))
-
-
-@device_function
-def query_word(query: Any, channel: Any) -> Any:
-    """Reads the lane's two scaled values from eight channels of a query, as f16."""
-    data, at, size, scale = query
-    a, b = p.load_2_floats(data, at + channel, channel < size)
-    return finite_f16(p.mul(a, scale), p.mul(b, scale))
 
 
 @device_function
@@ -112,16 +128,16 @@ def _weigh(scores: Any, count: Any, sums: Any, results: Any, stats: Any) -> Any:
     return upper, upper_mass, lower, lower_mass
 
 
-def row_copier(size: int, tile_keys: int, threads: int) -> Any:
-    chunks, row_bytes = size // 8, 2 * size + ROW_PADDING_BYTES
+def row_copier(heads: HeadClass, threads: int) -> Any:
+    chunks, row_bytes, tile_keys = heads.size // 8, heads.row_bytes, heads.tile_keys
     round_keys = threads // chunks
 
     @device_function
-    def copy_rows(address: Any, keys: Any, at: Any, columns: Any, low: Any, end: Any) -> None:
+    def copy_rows(address: Any, keys: Any, at: Any, low: Any, end: Any) -> None:
         """Only keys from `low` to `end` are read. The rest are zeros, whatever their page holds."""
         key, column = p.thread_index() // chunks, (p.thread_index() & chunks - 1) * 8
         at, address = at + key * keys.head_size + column, address + key * row_bytes + 2 * column
-        past_low, count = np.int32(key - low), np.uint32((end - low) * (column < columns))
+        past_low, count = np.int32(key - low), np.uint32((end - low) * (column < keys.head_size))
         for first in range(0, tile_keys, round_keys):
             p.copy_async(address + first * row_bytes, keys.layer_kv, at, np.uint32(past_low + first) < count)
             at = p.opaque(at + round_keys * keys.head_size)
@@ -129,54 +145,73 @@ def row_copier(size: int, tile_keys: int, threads: int) -> Any:
     return copy_rows
 
 
+def _scorer(heads: HeadClass) -> Any:
+    """Makes the function that fills in the scores of a whole tile. A group exchanges them in the place of the keys."""
+    row_bytes, warps, key_parts, channel_parts = heads.row_bytes, heads.warps, heads.key_parts, heads.channel_parts
+    count, steps, query_bytes = heads.tile_keys // 8, heads.query_size // 16, 2 * heads.query_size
+    own_count = count // key_parts
+
+    @device_function
+    def multiply(scores: Any, words: Any, first_row: Any) -> None:
+        lane = p.thread_index() & 31
+        rows = first_row + ((lane >> 4) * 8 + (lane & 7)) * row_bytes + (lane & 8) * 2
+        for step in range(steps):
+            query = words[4 * step], words[4 * step + 1], words[4 * step + 2], words[4 * step + 3]
+            for i in range(0, own_count, 2):
+                a, b, c, d = p.load_matrices(rows + 8 * i * row_bytes + 32 * step)
+                scores[i] = p.mma_f16(query, (a, b), scores[i])
+                if own_count > 1:
+                    scores[i + 1] = p.mma_f16(query, (c, d), scores[i + 1])
+
+    @device_function
+    def multiply_together(scores: Any, words: Any, buffer: Any) -> None:
+        part, first = p.warp_index() // key_parts % channel_parts, p.warp_index() % key_parts * own_count
+        multiply(scores, words, buffer + 8 * first * row_bytes + part * query_bytes)
+        shared = (
+            buffer + p.warp_index() // warps * channel_parts * count * FRAGMENT_BYTES + 16 * (p.thread_index() & 31)
+        )
+        p.sync_block()
+        for i in range(own_count):
+            p.share_4_floats(shared + (part * count + first + i) * FRAGMENT_BYTES, scores[i])
+        p.sync_block()
+        for i in range(count):
+            a, b, c, d = p.shared_4_floats(shared + i * FRAGMENT_BYTES)
+            for other in range(1, channel_parts):
+                w, x, y, z = p.shared_4_floats(shared + (other * count + i) * FRAGMENT_BYTES)
+                a, b, c, d = a + w, b + x, c + y, d + z
+            scores[i] = a, b, c, d
+
+    return multiply if warps == 1 else multiply_together
+
+
 def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
-    size, value_size, tile_keys = heads
-    key_bytes, value_bytes = 2 * size + ROW_PADDING_BYTES, 2 * value_size + ROW_PADDING_BYTES
-    copy_keys, copy_values = row_copier(size, tile_keys, threads), row_copier(value_size, tile_keys, threads)
-    score_count, results, held_steps = tile_keys // 8, value_size // 8, heads.held_steps
+    """If warps share their queries, all of a block's warps must attend to every tile, because they meet at barriers."""
+    copy_rows, score, row_bytes, warps = row_copier(heads, threads), _scorer(heads), heads.row_bytes, heads.warps
+    score_count, results, values_at = heads.tile_keys // 8, heads.value_size // 8, heads.buffer_bytes // 2
+    assert warps == 1 or threads // 32 // heads.key_parts * score_count * FRAGMENT_BYTES <= values_at
 
     @device_function
     def copy_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
-        head, _, part = p.block_index()
-        at = page * keys.page_stride + (head * PAGE_TOKENS + (start & PAGE_TOKENS - 1)) * keys.head_size
-        copy_keys(buffer, keys, at, keys.head_size, low - start, end - start)
-        at += keys.kv_heads * PAGE_TOKENS * keys.head_size + part * value_size
-        columns = keys.head_size - part * value_size
-        copy_values(buffer + tile_keys * key_bytes, keys, at, columns, low - start, end - start)
+        at = page * keys.page_stride + (p.block_index()[0] * PAGE_TOKENS + (start & PAGE_TOKENS - 1)) * keys.head_size
+        copy_rows(buffer, keys, at, low - start, end - start)
+        copy_rows(buffer + values_at, keys, at + keys.kv_heads * PAGE_TOKENS * keys.head_size, low - start, end - start)
         p.commit_copies()
 
     @device_function
-    def add_scores(scores: Any, query: Any, rows: Any, step: Any) -> None:
-        for i in range(0, score_count, 2):
-            a, b, c, d = p.load_matrices(rows + 8 * i * key_bytes + 32 * step)
-            scores[i], scores[i + 1] = p.mma_f16(query, (a, b), scores[i]), p.mma_f16(query, (c, d), scores[i + 1])
-
-    @device_function
-    def attend_tile(sums: Any, stats: Any, queries: Any, buffer: Any, needs_mask: Any, sights: Any, keys: Any) -> Any:
+    def attend_tile(sums: Any, stats: Any, query_words: Any, buffer: Any, needs_mask: Any, sights: Any) -> Any:
         """`sights` has the `sight` of each of the lane's two queries."""
-        lane, scores, (held, (upper, lower)) = p.thread_index() & 31, registers(score_count, ZEROS), queries
-        rows = buffer + ((lane >> 4) * 8 + (lane & 7)) * key_bytes + (lane & 8) * 2
-        for step in range(held_steps):
-            add_scores(scores, (held[4 * step], held[4 * step + 1], held[4 * step + 2], held[4 * step + 3]), rows, step)
-        if 16 * held_steps < size:
-            first = held_steps
-            while 16 * first < keys.head_size:  # with a constant bound, it is unrolled and registers spill
-                for i in range(2):
-                    at = 16 * (first + i)
-                    low = query_word(upper, at), query_word(lower, at)
-                    query = low[0], low[1], query_word(upper, at + 8), query_word(lower, at + 8)
-                    add_scores(scores, query, rows, first + i)
-                first += 2
+        lane, scores = p.thread_index() & 31, registers(score_count, ZEROS)
+        score(scores, query_words, buffer)
         if needs_mask:
             _mask(scores, score_count, sights)
         stats = _weigh(scores, score_count, sums, results, stats)
 
-        rows = buffer + tile_keys * key_bytes + (lane & 15) * value_bytes + (lane & 16)
+        rows = buffer + values_at + (lane & 15) * row_bytes + (lane & 16) + p.warp_index() % warps * 16 * results
         for step in range(0, score_count, 2):
             (a, b, c, d), (e, f, g, h) = scores[step], scores[step + 1]
             weights = p.pack_f16(a, b), p.pack_f16(c, d), p.pack_f16(e, f), p.pack_f16(g, h)
             for i in range(0, results, 2):
-                w, x, y, z = p.load_transposed(rows + 8 * step * value_bytes + 16 * i)
+                w, x, y, z = p.load_transposed(rows + 8 * step * row_bytes + 16 * i)
                 sums[i], sums[i + 1] = p.mma_f16(weights, (w, x), sums[i]), p.mma_f16(weights, (y, z), sums[i + 1])
         return stats
 

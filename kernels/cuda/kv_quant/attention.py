@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 from warmslot.kernels.cuda.attention.paged import (
+    BLOCK_WARPS,
     AttentionKernel,
     Partials,
     Queries,
-    block_threads,
     finisher,
+    for_kind,
     item_reader,
-    load_queries,
     merge_split,
-    sliced,
+    own_items,
+    query_loader,
+    upper_query,
 )
 from warmslot.kernels.cuda.attention.tiles import (
     HEAD_CLASSES,
     NO_STATS,
-    ROW_PADDING_BYTES,
     HeadClass,
     Keys,
     quad_sum,
@@ -42,7 +43,7 @@ from warmslot.kernels.kv_format import FloatType, KvType
 from warmslot.kernels.paging import PAGE_TOKENS
 
 PREFILL_VALUE_SIZE = 64
-"""The channels of each value that a prefill block computes. More would leave no registers for unpacking."""
+"""The channels of each value that a warp has in prefill. More would leave no registers for unpacking."""
 
 
 @device_function
@@ -64,15 +65,16 @@ def _in_visit(seen: Any, tail: Any, position: Any, start: Any, is_paged: Any) ->
 def variant(
     whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None
 ) -> AttentionKernel:
-    heads = whole._replace(value_size=PREFILL_VALUE_SIZE) if kind == PREFILL else sliced(whole, kind)
-    tile_keys, threads = heads.tile_keys, block_threads(heads, kind)
-    steps, results = heads.held_steps, heads.value_size // 8
-    is_prefill, has_tail, read_item = kind == PREFILL, tail_type is not None, item_reader(kind)
-    query_words, finish, (copy_tile, attend_tile) = 4 * steps, finisher(heads, kind), tile_functions(heads, threads)
-    key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, heads, True, threads)
-    value_bytes, prefetch_values, fetch_values, unpack_values = reader(value_type, heads, False, threads)
-    convert_keys, convert_values = (reader(tail_type or "f16", heads, each, threads).unpack for each in (True, False))
-    values_at, raw_keys_at = tile_keys * (2 * heads.size + ROW_PADDING_BYTES), heads.buffer_bytes
+    is_prefill, has_tail = kind == PREFILL, tail_type is not None
+    heads = whole._replace(key_parts=whole.query_size // PREFILL_VALUE_SIZE) if is_prefill else for_kind(whole, kind)
+    tile_keys, threads, warps = heads.tile_keys, 32 * BLOCK_WARPS[kind], heads.warps
+    query_words, results = heads.query_size // 4, heads.value_size // 8
+    load_queries, read_item, finish = query_loader(heads), item_reader(heads, kind), finisher(heads, kind)
+    copy_tile, attend_tile = tile_functions(heads, threads)
+    key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, whole, True, threads)
+    value_bytes, prefetch_values, fetch_values, unpack_values = reader(value_type, whole, False, threads)
+    convert_keys, convert_values = (reader(tail_type or "f16", whole, each, threads).unpack for each in (True, False))
+    values_at, raw_keys_at = heads.buffer_bytes // 2, heads.buffer_bytes
     raw_values_at = raw_keys_at + key_bytes
 
     @device_function
@@ -117,10 +119,12 @@ def variant(
         if ahead < paged_end:
             prefetch(tile, cache, listed, ahead)
 
-        upper, words = first + p.warp_index() * 16 + (p.thread_index() >> 2 & 7), registers(query_words, np.uint32(0))
-        own = load_queries(words, steps, queries, keys.head_size, row, upper, count)
+        upper = upper_query(first, warps)
+        words = registers(query_words, np.uint32(0))
+        load_queries(words, queries, keys.head_size, row, upper, count)
         positions = position + p.quotient(upper, queries.group), position + p.quotient(upper + 8, queries.group)
-        is_busy, is_paged = first + p.warp_index() * 16 < count, tail.first_tokens <= start < paged_end
+        is_busy = warps > 1 or first + p.warp_index() * 16 < count
+        is_paged = tail.first_tokens <= start < paged_end
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)
         stats, so_far, whole, page = NO_STATS, NO_STATS, NO_STATS, listed[0]
         while start < end:
@@ -149,7 +153,7 @@ def variant(
                         _in_visit(sights[0], tail, positions[0], start, is_paged),
                         _in_visit(sights[1], tail, positions[1], start, is_paged),
                     )
-                stats = attend_tile(sums, stats, own, tile, needs_mask, sights, keys)
+                stats = attend_tile(sums, stats, words, tile, needs_mask, sights)
                 if is_prefill:
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
                     if (following & (SPLIT_TOKENS - 1) == 0 or following >= end) and not comes_again:
@@ -177,14 +181,12 @@ def variant(
     ) -> None:
         """Has the grid of `attend`. `keys` locates the exact tail."""
         p.follow_previous_kernel()
-        skipped, tile = p.load_int(work, DECODE) if is_prefill else 0, shared_start()
-        item, end, first = skipped + p.block_index()[1], skipped + p.load_int(work, kind), p.load_int(work, 2)
-        cache = pages, key_side, value_side
-        while item < end:
-            attend_item(work, first + item * ITEM_FIELDS, tile, queries, keys, cache, tail, partials, out)
-            item += workers
+        (at, end), tile, cache = own_items(work, kind), shared_start(), (pages, key_side, value_side)
+        while at < end:
+            attend_item(work, np.int64(at), tile, queries, keys, cache, tail, partials, out)
+            at = np.int32(at + workers * ITEM_FIELDS)
 
-    return AttentionKernel(attend_quantised, heads.value_size, kind, {})
+    return AttentionKernel(attend_quantised, heads, kind, {})
 
 
 _SAMPLES: list[tuple[KvType, KvType, FloatType | None]] = [

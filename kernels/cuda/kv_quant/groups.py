@@ -1,6 +1,6 @@
 """KVarN: a block balances one head of one group from the tail, and writes the half of it that belongs in one page.
 
-The group is copied to shared memory as f16, unless its heads are too wide for that on most GPUs. In the terms of
+The group is copied to shared memory as f16, unless its heads are too wide for that on this GPU. In the terms of
 `kv_codec.balance`, a thread has one row and one column of it: for keys a row is a channel and a column a token, and for
 values the other way round.
 """
@@ -25,6 +25,7 @@ from warmslot.kernels.cuda.kv_quant.tail_table import (
 )
 from warmslot.kernels.cuda.kv_quant.tiles import short_twice
 from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, bf16_to_f16, finite_f16
+from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
 from warmslot.kernels.cuda.runtime.kernel import kernel
@@ -32,7 +33,6 @@ from warmslot.kernels.kv_format import GROUP_TOKENS
 from warmslot.kernels.paging import PAGE_TOKENS
 
 MAX_THREADS = 512
-MAX_SHARED_HEAD_SIZE = 256
 _VECTOR_BYTES = 4 * MAX_THREADS
 COLUMN_INVERSES, ROW_INVERSES, BIASES, GAINS, STEPS, LOWS, EXTREMES, TILE = range(0, 8 * _VECTOR_BYTES, _VECTOR_BYTES)
 """The offsets of the vectors and of the group in shared memory."""
@@ -63,11 +63,12 @@ class _Group(NamedTuple):
     is_bf16: Any
 
 
-def threads_and_shared_bytes(head_size: int) -> tuple[int, int]:
-    if head_size > MAX_SHARED_HEAD_SIZE:
-        return MAX_THREADS, TILE
-    threads = GROUP_TOKENS if head_size <= GROUP_TOKENS else MAX_SHARED_HEAD_SIZE
-    return threads, TILE + GROUP_TOKENS * (2 * head_size + _TOKEN_PADDING_BYTES)
+def launch_sizes(head_size: int) -> tuple[int, int, bool]:
+    """Returns a block's threads and bytes of shared memory, and whether the group is copied there."""
+    threads = next(count for count in (GROUP_TOKENS, 2 * GROUP_TOKENS, MAX_THREADS) if head_size <= count)
+    with_group = TILE + GROUP_TOKENS * (2 * head_size + _TOKEN_PADDING_BYTES)
+    is_copied = with_group <= device.shared_bytes_per_block()
+    return threads, with_group if is_copied else TILE, is_copied
 
 
 @device_function
@@ -223,7 +224,7 @@ def _store_pairs(pages: Any, at: Any, count: Any, firsts: Any, seconds: Any, str
 
 
 @kernel(MAX_THREADS, lockstep=True)
-def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys) -> None:
+def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys, is_copied: int) -> None:
     """The grid is packs, heads, and the two sides."""
     p.follow_previous_kernel()
     (number, head, is_value), shared = p.block_index(), shared_start()
@@ -239,7 +240,7 @@ def pack_groups(pages: Pages, keys: Side, values: Side, tail: Tail, exact: Keys)
             p.store_2_shorts(pages.layer_kv, at + own, 0, own < side.head_stride)
         return
 
-    is_copied, in_page = size <= MAX_SHARED_HEAD_SIZE, (is_value * pages.kv_heads + head) * PAGE_TOKENS * size
+    in_page = (is_value * pages.kv_heads + head) * PAGE_TOKENS * size
     token_bytes, half = 2 * size + _TOKEN_PADDING_BYTES * is_copied, p.load_int(tail.table, pack + HALF)
     first_page, second_page = p.load_int(tail.table, pack + SOURCES), p.load_int(tail.table, pack + SOURCES + 1)
     sources = first_page * exact.page_stride + in_page, second_page * exact.page_stride + in_page

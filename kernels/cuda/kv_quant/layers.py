@@ -9,7 +9,7 @@ from warmslot.kernels.cuda.attention import paged
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.kv_quant import attention as quantised_attention
-from warmslot.kernels.cuda.kv_quant.groups import pack_groups, threads_and_shared_bytes
+from warmslot.kernels.cuda.kv_quant.groups import launch_sizes, pack_groups
 from warmslot.kernels.cuda.kv_quant.pool import Pages, side_of
 from warmslot.kernels.cuda.kv_quant.store import Hadamard, grid_of, store_quantised, undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, most_packs
@@ -44,7 +44,8 @@ class QuantisedLayer:
             store_quantised.launch(grid, hadamard=self._hadamard, **source, **where)
             if self._format.has_groups and kv_heads:
                 grid = most_packs(count, step.chunks), kv_heads, 2
-                pack_groups.launch(grid, *threads_and_shared_bytes(pages.head_size), **where)
+                threads, shared_bytes, is_copied = launch_sizes(pages.head_size)
+                pack_groups.launch(grid, threads, shared_bytes, is_copied=int(is_copied), **where)
 
         return store
 

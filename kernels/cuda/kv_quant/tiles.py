@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.attention.tiles import ROW_PADDING_BYTES, HeadClass, row_copier
+from warmslot.kernels.cuda.attention.tiles import HeadClass, row_copier
 from warmslot.kernels.cuda.matmul.activations import bf16_to_f16
+from warmslot.kernels.cuda.matmul.fragments import WARP_COPY_BYTES
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, KvType, code_bits, is_grouped, is_quantised
@@ -38,41 +39,42 @@ class _Shape(NamedTuple):
     threads: int
 
     @property
-    def size(self) -> int:
-        return self.heads.size if self.is_key else self.heads.value_size
+    def round_keys(self) -> int:
+        return self.threads // (self.heads.size // 8)
 
     @property
-    def round_keys(self) -> int:
-        return self.threads // (self.size // 8)
-
-    def room(self, count: int) -> int:
-        """Rounds a count of bytes up to a whole number of copies by every thread."""
-        return -(-count // (16 * self.threads)) * 16 * self.threads
+    def round_bytes(self) -> int:
+        return self.round_keys * self.heads.row_bytes
 
     def placer(self) -> Any:
-        chunks, row_bytes, slice_size = self.size // 8, 2 * self.size + ROW_PADDING_BYTES, self.size * (not self.is_key)
+        chunks, row_bytes = self.heads.size // 8, self.heads.row_bytes
 
         @device_function
         def place(rows: Any) -> Any:
             """Returns the thread's first key, its first channel, and their address in shared memory."""
             thread = p.opaque(p.thread_index())
             key, column = (thread & 1023) // chunks, (thread & chunks - 1) * 8
-            return key, p.block_index()[2] * slice_size + column, rows + key * row_bytes + 2 * column
+            return key, column, rows + key * row_bytes + 2 * column
 
         return place
 
     def copier(self, count: int) -> Any:
-        room, step = self.room(count), 16 * self.threads
+        room, step = _room(count), 16 * self.threads
 
         @device_function
         def copy(address: Any, pages: Any, at: Any, count: Any) -> None:
             own = 8 * p.thread_index()
             for offset in range(0, room, step):
-                p.copy_async(
-                    address + 2 * own + offset, pages.layer_kv, at + own + offset // 2, own + offset // 2 < count
-                )
+                if offset + step <= room or offset + WARP_COPY_BYTES * p.warp_index() < room:
+                    first = own + offset // 2
+                    p.copy_async(address + 2 * first, pages.layer_kv, at + first, first < count)
 
         return copy
+
+
+def _room(count: int) -> int:
+    """Rounds a count of bytes up to a whole number of copies by a warp."""
+    return -(-count // WARP_COPY_BYTES) * WARP_COPY_BYTES
 
 
 @device_function
@@ -136,15 +138,15 @@ def _stream_reader(bits: int) -> Any:
 
 
 def _floats(kind: KvType, shape: _Shape) -> Reader:
-    tile_keys, place, slice_size = shape.heads.tile_keys, shape.placer(), shape.size * (not shape.is_key)
-    copy_rows, rounds = row_copier(shape.size, tile_keys, shape.threads), tile_keys // shape.round_keys
-    round_bytes, batch = shape.round_keys * (2 * shape.size + ROW_PADDING_BYTES), min(rounds, MOST_BATCH)
+    place, copy_rows = shape.placer(), row_copier(shape.heads, shape.threads)
+    rounds = shape.heads.tile_keys // shape.round_keys
+    round_bytes, batch = shape.round_bytes, min(rounds, MOST_BATCH)
 
     @device_function
     def fetch(rows: Any, pages: Any, side: Any, page: Any, view: Any) -> None:
-        (start, low, end), first = view, p.block_index()[2] * slice_size
-        at = _head_at(pages, side, page) + (start & PAGE_TOKENS - 1) * pages.head_size + first
-        copy_rows(rows, pages, at, pages.head_size - first, low - start, end - start)
+        start, low, end = view
+        at = _head_at(pages, side, page) + (start & PAGE_TOKENS - 1) * pages.head_size
+        copy_rows(rows, pages, at, low - start, end - start)
 
     @device_function
     def convert(rows: Any, raw: Any, pages: Any, side: Any, view: Any) -> None:
@@ -164,9 +166,9 @@ def _blocks(kind: KvType, shape: _Shape) -> Reader:
     bits, tile_keys, round_keys, place = code_bits(kind), shape.heads.tile_keys, shape.round_keys, shape.placer()
     code_bytes = tile_keys * shape.heads.size * bits // 8
     scale_bytes = 2 * tile_keys * shape.heads.size // BLOCK_CHANNELS
-    copy_codes, copy_scales, scales_at = shape.copier(code_bytes), shape.copier(scale_bytes), shape.room(code_bytes)
+    copy_codes, copy_scales, scales_at = shape.copier(code_bytes), shape.copier(scale_bytes), _room(code_bytes)
     levels, flip, rounds = _level_reader(8, bits, 1 << bits - 1), 0x80808080 * (bits == 8), tile_keys // round_keys
-    round_bytes, batch = round_keys * (2 * shape.size + ROW_PADDING_BYTES), min(rounds, MOST_BATCH)
+    round_bytes, batch = shape.round_bytes, min(rounds, MOST_BATCH)
 
     @device_function
     def prefetch(raw: Any, pages: Any, side: Any, listed: Any, start: Any) -> None:
@@ -195,7 +197,7 @@ def _blocks(kind: KvType, shape: _Shape) -> Reader:
                     words[i] = p.fma_f16x2(levels(fields, i), scale, 0)
                 p.share_4_words(address + (first + j) * round_bytes, (words[0], words[1], words[2], words[3]))
 
-    return Reader(scales_at + shape.room(scale_bytes), prefetch, _skip, unpack)
+    return Reader(scales_at + _room(scale_bytes), prefetch, _skip, unpack)
 
 
 def _groups(kind: KvType, shape: _Shape) -> Reader:
@@ -203,9 +205,9 @@ def _groups(kind: KvType, shape: _Shape) -> Reader:
     is_key, own_shorts, rounds = shape.is_key, 1 if shape.is_key else 2, tile_keys // round_keys
     code_bytes, vector_bytes = tile_keys * shape.heads.size * bits // 8, 2 * max(shape.heads.size, 2 * tile_keys)
     copy_codes, copy_vector = shape.copier(code_bytes), shape.copier(vector_bytes)
-    vector_room = shape.room(vector_bytes)
-    levels, read_codes, scales_at = _level_reader(bits, bits, 0), _stream_reader(bits), shape.room(code_bytes)
-    round_bytes, batch = round_keys * (2 * shape.size + ROW_PADDING_BYTES), min(rounds, MOST_BATCH)
+    vector_room = _room(vector_bytes)
+    levels, read_codes, scales_at = _level_reader(bits, bits, 0), _stream_reader(bits), _room(code_bytes)
+    round_bytes, batch = shape.round_bytes, min(rounds, MOST_BATCH)
 
     @device_function
     def prefetch(raw: Any, pages: Any, side: Any, listed: Any, start: Any) -> None:

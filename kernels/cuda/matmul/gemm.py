@@ -8,9 +8,8 @@ tile shape changes that, so the product is batch-invariant although the tile fol
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS, ONE, ZEROS
+from warmslot.kernels.cuda.matmul.activations import ONE, ZEROS
 from warmslot.kernels.cuda.matmul.fragments import READ_FRAGMENT, copy_codebook, stage_bytes, stage_copier
 from warmslot.kernels.cuda.matmul.packing import Packed
 from warmslot.kernels.cuda.matmul.records import NO_BITS
@@ -20,13 +19,6 @@ from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Floats, Kernel, Shorts, Words, kernel
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
-
-SPLIT_GRAIN_BLOCKS = 8  # a superblock, and a multiple of every tile's depth
-BUSY_ROWS = 32768
-"""About this many rows times splits keep a large GPU's memory busy."""
-
-SPLIT_K_TOKENS = 512
-"""Up to this many tokens, each split has its own blocks and leaves a partial. With more, one block adds them all."""
 
 
 class Tile(NamedTuple):
@@ -54,36 +46,24 @@ class Tile(NamedTuple):
         """The type's codebook comes first, if it has one, and then the buffers."""
         return SLABS[kind].codebook_bytes + self.buffers * self.buffer_bytes(kind)
 
+    def fitted(self, kind: WeightType) -> "Tile":
+        """Returns the tile with only two buffers, unless the GPU has room for all."""
+        return self if self.shared_bytes(kind) <= device.shared_bytes_per_block() else self._replace(buffers=2)
 
-def _tiles(kind: WeightType) -> tuple[Tile, Tile, Tile]:
-    """Returns three tiles. The first two take at most 56 KB of shared memory, so four fit an H100 multiprocessor."""
+
+def _tiles(kind: WeightType) -> tuple[Tile, ...]:
+    """Returns the tiles of 8, 32, 64 and 128 tokens. The first two take at most 56 KB, so an H100 has room for four."""
 
     def small(warp_tokens: int, depth: int) -> Tile:
         tile = Tile(4, 1, 1, warp_tokens, depth, 4)
         return tile._replace(buffers=min(4, ((56 << 10) - SLABS[kind].codebook_bytes) // tile.buffer_bytes(kind)))
 
     is_narrow = kind in LAYOUTS and LAYOUTS[kind].code_bits < 8
-    return small(1, 8 if is_narrow else 4), small(4, 4 if kind in LAYOUTS else 2), Tile(4, 2, 4, 8, 2, 3)
+    few = small(1, 8 if is_narrow else 4), small(4, 4 if kind in LAYOUTS else 2)
+    return *few, Tile(4, 1, 2, 8, 2, 3), Tile(4, 2, 4, 8, 2, 3)
 
 
 TILES = {kind: _tiles(kind) for kind in PACKED_TYPES}
-
-
-class Splits(NamedTuple):
-    blocks: int  # the blocks of columns in each split but the last
-    partials: int  # the number of partial sums that the batch leaves
-
-
-def splits_of(rows: int, columns: int, tokens: int) -> Splits:
-    wanted, blocks = min(max(BUSY_ROWS // rows, 1), MAX_SPLITS), columns // BLOCK
-    each = -(-blocks // (wanted * SPLIT_GRAIN_BLOCKS)) * SPLIT_GRAIN_BLOCKS
-    return Splits(each, -(-blocks // each) if tokens <= SPLIT_K_TOKENS else 1)
-
-
-def partial_rows(rows: int, columns: int, most_tokens: int) -> int:
-    """Returns the most rows that a batch fills, over all its partials."""
-    split_tokens = min(most_tokens, SPLIT_K_TOKENS)
-    return max(split_tokens * splits_of(rows, columns, split_tokens).partials, most_tokens)
 
 
 class Operands(NamedTuple):
@@ -183,9 +163,29 @@ def buffer_multiplier(kind: WeightType, tile: Tile) -> Any:
     return multiply
 
 
+def _writer(tile: Tile, put: Any, is_checked: bool) -> Any:
+    """Makes a function that gives each of a lane's sums to `put`. If it `is_checked`, it stops at the edge."""
+    warp_tokens, lane_rows = tile.warp_tokens, 2 * tile.warp_rows
+
+    @device_function
+    def write(sums: Any, factors: Any, operands: Any, at: Any, rows_left: Any, tokens_left: Any) -> None:
+        for j in range(warp_tokens):
+            for odd in range(2):
+                for i in range(lane_rows):
+                    value = p.mul(sums[(i >> 1) * warp_tokens + j][2 * (i & 1) + odd], factors[i])
+                    live = (8 * i < rows_left) & (8 * j + odd < tokens_left) if is_checked else True
+                    put(operands.out, at + 8 * i, value, live)
+                at = p.opaque(at + (7 if odd else 1) * operands.out_stride)
+
+    return write
+
+
 def _flusher(tile: Tile) -> Any:
+    """A checked addition compiles to a branch, so a block inside the product writes its sums without any check."""
     (row_warps, _, warp_rows, warp_tokens, _, _), tiles, tokens = tile, tile.tiles, tile.tokens
-    lane_rows = 2 * warp_rows
+    lane_rows, is_wide = 2 * warp_rows, tile.warp_rows > 1
+    store, add = (_writer(tile, put, False) for put in (p.store_float, p.add_to))
+    store_at_edge, add_at_edge = (_writer(tile, put, True) for put in (p.store_float, p.add_to))
 
     @device_function
     def flush(sums: Any, operands: Any, partial: Any, adds: Any) -> None:
@@ -196,14 +196,16 @@ def _flusher(tile: Tile) -> Any:
         at, factors = p.opaque(partial + token * operands.out_stride + row), registers(lane_rows, ONE)
         for i in range(lane_rows):
             factors[i] = factor_of(operands.factors, operands.has_factors, p.opaque(row) + 8 * i, 8 * i < rows_left)
-        for j in range(warp_tokens):
-            for odd in range(2):
-                for i in range(lane_rows):
-                    value = p.mul(sums[(i >> 1) * warp_tokens + j][2 * (i & 1) + odd], factors[i])
-                    live = (8 * i < rows_left) & (8 * j + odd < tokens_left)
-                    p.store_float(operands.out, at + 8 * i, value, live & (not adds))
-                    p.add_to(operands.out, at + 8 * i, value, live & adds)
-                at += (7 if odd else 1) * operands.out_stride
+        has_all_rows = (row_block + 1) * tiles * TILE_ROWS <= operands.rows
+        if is_wide and has_all_rows and (token_block + 1) * tokens <= operands.tokens:
+            if adds:
+                add(sums, factors, operands, at, rows_left, tokens_left)
+            else:
+                store(sums, factors, operands, at, rows_left, tokens_left)
+        elif adds:
+            add_at_edge(sums, factors, operands, at, rows_left, tokens_left)
+        else:
+            store_at_edge(sums, factors, operands, at, rows_left, tokens_left)
 
     return flush
 
@@ -253,28 +255,3 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
 
 
 KERNELS = {(kind, tile): _kernel(kind, tile) for kind in PACKED_TYPES for tile in TILES[kind]}
-
-
-def tile_for(kind: WeightType, tokens: int) -> Tile:
-    smallest, medium, large = TILES[kind]
-    return smallest if tokens <= smallest.tokens else medium if tokens <= 2 * medium.tokens else large
-
-
-def kernels_for(kind: WeightType, most_tokens: int) -> list[Kernel]:
-    return [KERNELS[kind, tile] for tile in TILES[kind] if tile.tokens <= tile_for(kind, most_tokens).tokens]
-
-
-def multiply(packed: Packed, x: torch.Tensor, tokens: int, splits: Splits, out: torch.Tensor, out_stride: int) -> None:
-    """Leaves the products in `splits.partials` partials of `tokens` rows each."""
-    tile = tile_for(packed.type, tokens)
-    fitted = tile if tile.shared_bytes(packed.type) <= device.shared_bytes_per_block() else tile._replace(buffers=2)
-    KERNELS[packed.type, tile].launch(
-        (-(-tokens // tile.tokens), -(-len(packed.data) // tile.tiles), splits.partials),
-        shared_bytes=fitted.shared_bytes(packed.type),
-        weights=packed.data,
-        operands=Operands.of(packed, packed.rows, x, x.shape[1], tokens, out, out_stride),
-        split=splits.blocks,
-        block_range=splits.blocks if splits.partials > 1 else packed.blocks,
-        partial_stride=tokens * out_stride,
-        buffers=fitted.buffers,
-    )

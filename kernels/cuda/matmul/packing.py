@@ -14,16 +14,19 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.matmul.activations import BF16, F16, saturated_f16
 from warmslot.kernels.cuda.matmul.slabs import SLABS, TILE_ROWS
+from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.kernels.weights import Weight
 
 UPLOAD_BYTES = 16 << 20
+_WIDER_FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 Stack = tuple[Weight, ...]
 
 
 def packed_type(weight: Weight) -> WeightType:
-    return "f16" if weight.type == "f32" else weight.type
+    """Floats that this GPU's tensor cores do not take are held as f16."""
+    return "f16" if weight.type == "f32" or (weight.type == "bf16" and not device.is_ampere_or_newer()) else weight.type
 
 
 def input_form(kind: WeightType) -> int:
@@ -80,7 +83,10 @@ def pack(stack: Stack, packed: Packed) -> Iterator[int]:
         for blocks, factors in _uploads(weight):
             if packed.factors is not None:
                 packed.factors[filled : filled + len(factors)] = torch.tensor(factors)
-            tiles = _as_slabs(weight.type, torch.tensor(blocks, device=packed.data.device))
+            rows = torch.tensor(blocks, device=packed.data.device)
+            if weight.type != packed.type:
+                rows = saturated_f16(rows.view(_WIDER_FLOATS[weight.type]).float()).view(torch.uint8)
+            tiles = _as_slabs(packed.type, rows)
             packed.data[filled // TILE_ROWS :][: len(tiles)] = tiles
             filled += len(blocks)
             yield tiles.numel()
@@ -137,8 +143,6 @@ def _plan(kind: WeightType, where: torch.device) -> _Plan:
 
 
 def _as_slabs(kind: WeightType, rows: torch.Tensor) -> torch.Tensor:
-    if kind == "f32":
-        kind, rows = "f16", saturated_f16(rows.view(torch.float32)).view(torch.uint8)
     flips, passes, unsorted = _plan(kind, rows.device)
     rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % TILE_ROWS))
     blocks = (rows.view(len(rows) // TILE_ROWS, TILE_ROWS, -1, len(flips)) ^ flips).transpose(1, 2)

@@ -22,6 +22,7 @@ from warmslot.kernels.cuda.matmul.gemm import (
 from warmslot.kernels.cuda.matmul.packing import Packed
 from warmslot.kernels.cuda.matmul.slabs import PACKED_TYPES, SLABS, TILE_ROWS
 from warmslot.kernels.cuda.runtime import primitives as p
+from warmslot.kernels.cuda.runtime import switches
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Bytes, Ints, Kernel, kernel
 from warmslot.kernels.layouts import BLOCK, WeightType
@@ -45,7 +46,8 @@ class Groups(NamedTuple):
 
 
 def tile_pairs_for(pairs: int, experts: int) -> int:
-    return SMALL_TILE if pairs <= MOST_SMALL_TILE_PAIRS * experts else LARGE_TILE
+    is_small = pairs <= MOST_SMALL_TILE_PAIRS * experts or switches.is_set(switches.PLAIN_TILES)
+    return SMALL_TILE if is_small else LARGE_TILE
 
 
 def most_tiles(pairs: int, experts: int, tile_pairs: int) -> int:
@@ -53,14 +55,14 @@ def most_tiles(pairs: int, experts: int, tile_pairs: int) -> int:
 
 
 def _tile(kind: WeightType, tile_pairs: int) -> Tile:
-    return TILES[kind][0] if tile_pairs == SMALL_TILE else Tile(4, 1, 2, 8, 2, 3)
+    return TILES[kind][0] if tile_pairs == SMALL_TILE else TILES[kind][2]
 
 
 def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     copy_weights, multiply = weight_copier(kind, tile), buffer_multiplier(kind, tile)
-    row_warps, _, warp_rows, warp_tokens, depth, buffers = tile
+    row_warps, _, warp_rows, warp_tokens, depth, most_buffers = tile
     tiles, buffer_bytes, codebook_bytes = tile.tiles, tile.buffer_bytes(kind), SLABS[kind].codebook_bytes
-    inputs_at, chunks, await_oldest = tiles * stage_bytes(kind, depth), depth * 4, p.copy_waiter(buffers - 2)
+    inputs_at, chunks, await_oldest = tiles * stage_bytes(kind, depth), depth * 4, p.copy_waiter(most_buffers - 2)
     round_pairs, lane_rows = row_warps * 32 // chunks, 2 * warp_rows
     rounds, results, lane_pairs = tile.tokens // round_pairs, warp_rows * warp_tokens, 2 * warp_tokens
 
@@ -90,8 +92,8 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
                 value = p.mul(sums[(i >> 1) * warp_tokens + (j >> 1)][2 * (i & 1) + (j & 1)], factors[i])
                 p.store_float(operands.out, at + 8 * i, value, is_there & (row + 8 * i < operands.rows))
 
-    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}", shared_bytes=tile.shared_bytes(kind))
-    def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, row_pairs: int) -> None:
+    @kernel(row_warps * 32, lockstep=True, variant=f"{kind} {tile.tokens}")
+    def expert_matmul(weights: Bytes, operands: Operands, groups: Groups, row_pairs: int, buffers: int) -> None:
         """The grid is tiles of pairs, blocks of an expert's rows, and matrices. `row_pairs` pairs share a row of x."""
         p.follow_previous_kernel()
         (number, _, part), codebook = p.block_index(), shared_start()
@@ -120,7 +122,10 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
 
         sums, block, full, empty, lead = registers(results, ZEROS), 0, 0, buffers - 1, (buffers - 1) * depth
         while block < operands.blocks:
-            await_oldest()
+            if buffers > 2:
+                await_oldest()
+            else:
+                p.await_copies()
             p.sync_block()
             if block + lead < operands.blocks:
                 copy_weights(shared + empty * buffer_bytes, weights, origin, operands, block + lead)
@@ -143,5 +148,7 @@ def multiply(packed: Packed, operands: Operands, groups: Groups, row_pairs: int)
     tile, matrices = _tile(packed.type, groups.tile_pairs), packed.rows // (groups.experts * operands.rows)
     tiles = most_tiles(operands.tokens, groups.experts, groups.tile_pairs)
     grid = tiles, -(-operands.rows // (tile.tiles * TILE_ROWS)), matrices
+    tile = tile._replace(buffers=2) if switches.is_set(switches.PLAIN_TILES) else tile.fitted(packed.type)
+    where: dict[str, Any] = {"weights": packed.data, "operands": operands, "groups": groups, "row_pairs": row_pairs}
     variant = KERNELS[packed.type, groups.tile_pairs]
-    variant.launch(grid, weights=packed.data, operands=operands, groups=groups, row_pairs=row_pairs)
+    variant.launch(grid, shared_bytes=tile.shared_bytes(packed.type), buffers=tile.buffers, **where)

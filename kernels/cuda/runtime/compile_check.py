@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from warmslot.kernels import cuda
 from warmslot.kernels.cuda.runtime import kernel_cache, toolchain
-from warmslot.kernels.cuda.runtime.compiler import OLDEST_ARCHITECTURE, SIMULATED
+from warmslot.kernels.cuda.runtime.compiler import AMPERE, OLDEST_ARCHITECTURE, SIMULATED
 from warmslot.kernels.cuda.runtime.kernel import DECLARED, Kernel
 
 
@@ -53,7 +53,8 @@ def check(architectures: Iterable[int], kernels: Iterable[Kernel] | None = None,
 
 def _reports(architectures: list[int], index: int) -> list[Report]:
     ptx = DECLARED[index].to_ptx()
-    return [_report(DECLARED[index], ptx, architecture) for architecture in architectures]
+    oldest = AMPERE if ".bf16.bf16" in ptx else OLDEST_ARCHITECTURE  # older GPUs hold bf16 weights as f16
+    return [_report(DECLARED[index], ptx, architecture) for architecture in architectures if architecture >= oldest]
 
 
 def _report(kernel: Kernel, ptx: str, architecture: int) -> Report:

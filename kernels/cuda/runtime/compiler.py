@@ -15,7 +15,12 @@ from numba.cuda.core import config
 SIMULATED = bool(config.ENABLE_CUDASIM)
 """Whether NUMBA_ENABLE_CUDASIM was set when numba was first imported."""
 
-OLDEST_ARCHITECTURE = 80
+OLDEST_ARCHITECTURE = 75
+AMPERE = 80
+"""The first architecture with asynchronous copies, bf16, and an mma over 16 columns."""
+
+FROM_AMPERE, BEFORE_AMPERE = "// from sm_80:", "// before sm_80:"
+"""These comments mark a line of PTX and its stand-in, between which `toolchain.py` chooses."""
 
 vars(np).setdefault("row_stack", np.vstack)  # numba-cuda asks for it at its first compilation; numpy 2.5 has none
 
@@ -57,13 +62,17 @@ def _built_in(define: Callable[..., Any]) -> Callable[[Function], Function]:
     return choose
 
 
-def ptx(text: str, gives: str = "", takes: str = "", pure: bool = False) -> Callable[[Function], Function]:
+def ptx(
+    text: str, gives: str = "", takes: str = "", pure: bool = False, on_turing: str | None = None
+) -> Callable[[Function], Function]:
     """Decorates the simulator's version of some inline PTX.
 
     A letter stands for a register: f for float32, r for 32 bits, l for int64. `takes` has a word for each argument, of
     several letters for a tuple; the word @ takes two arguments, a pointer and an index, and makes one address. Unless
-    `pure`, the text keeps its place among memory accesses and branches.
+    `pure`, the text keeps its place among memory accesses and branches. `on_turing` replaces it on sm_75.
     """
+    if on_turing is not None:
+        text = f"{FROM_AMPERE}\n{text}\n{BEFORE_AMPERE} {on_turing}\n"
     results = [_REGISTER_TYPES[letter] for letter in gives]
     result = types.UniTuple(results[0], len(results)) if len(results) > 1 else (results or [types.none])[0]
     constraints = [f"={letter}" for letter in gives] + list(takes.replace("@", "l").replace(" ", ""))

@@ -13,7 +13,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from warmslot.kernels.cuda.runtime.compiler import SIMULATED
+from warmslot.kernels.cuda.runtime.compiler import AMPERE, SIMULATED
 from warmslot.kernels.errors import DeviceLostError
 
 DEVICE = torch.device("cpu" if SIMULATED else "cuda")
@@ -49,13 +49,17 @@ def architecture() -> int:
     return _properties().major * 10 + _properties().minor
 
 
+def is_ampere_or_newer() -> bool:
+    return SIMULATED or architecture() >= AMPERE
+
+
 def multiprocessors() -> int:
     return 2 if SIMULATED else _properties().multi_processor_count
 
 
 def shared_bytes_per_block() -> int:
     """Returns the GPU's limit, or in the simulator the smallest limit of any supported GPU."""
-    return 99 << 10 if SIMULATED else _properties().shared_memory_per_block_optin
+    return 64 << 10 if SIMULATED else _properties().shared_memory_per_block_optin
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -64,6 +68,10 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
     mapping = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(mapping, dtype=dtype).view(shape)
+
+
+def without_memory(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def pinned(*shape: int, dtype: torch.dtype) -> torch.Tensor:
@@ -105,11 +113,11 @@ def read_on_side_stream(source: torch.Tensor) -> NDArray[Any]:
 
 
 def side_stream() -> AbstractContextManager[object]:
-    return nullcontext() if SIMULATED else torch.cuda.stream(_side_stream())
+    return nullcontext() if SIMULATED else torch.cuda.stream(_stream("copies"))
 
 
 @cache
-def _side_stream() -> torch.cuda.Stream:
+def _stream(purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
@@ -133,16 +141,22 @@ def attend_causally(queries: torch.Tensor, keys: torch.Tensor, values: torch.Ten
 class Event:
     """A CUDA event, which completes when the device gets past all the work queued before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, sleeps: bool = False) -> None:
+        """A thread that waits for it spins, unless it `sleeps`."""
         if SIMULATED:
             self._time_s = time.perf_counter()
         else:
-            self._event = torch.cuda.Event(enable_timing=True)
+            self._event = torch.cuda.Event(enable_timing=True, blocking=sleeps)
             self._event.record()
 
     def wait(self) -> None:
         if not SIMULATED:
             self._event.synchronize()
+
+    def hold_stream(self) -> None:
+        """Makes what is queued from now on wait for the event. The host goes on."""
+        if not SIMULATED:
+            self._event.wait()
 
     def seconds_since(self, earlier: "Event") -> float:
         return self._time_s - earlier._time_s if SIMULATED else earlier._event.elapsed_time(self._event) / 1e3
@@ -163,11 +177,17 @@ def detect_device_loss() -> Iterator[None]:
 
 
 def capture(launches: Callable[[], None]) -> Callable[[], None]:
-    """Runs the launches once, records them as a CUDA graph, and returns what replays it."""
+    """Records the launches as a CUDA graph without running them, and returns what replays it.
+
+    `torch.cuda.graph` would wait for the step in flight, so this calls the graph itself.
+    """
     if SIMULATED:
         return launches
-    launches()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        launches()
+    with torch.cuda.stream(_stream("capture")):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launches()
+        finally:
+            graph.capture_end()
     return graph.replay

@@ -11,6 +11,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from cuda.bindings import nvjitlink
 from warmslot.kernels.cache_files import cache_home, read_checked, write_checked
 
 FORMAT_VERSION = 2
@@ -19,14 +20,14 @@ FORMAT_VERSION = 2
 @cache
 def _sources_digest() -> str:
     cuda = Path(__file__).parents[1]
-    digest = hashlib.sha256(version("numba-cuda").encode())
+    digest = hashlib.sha256(f"{version('numba-cuda')} for CUDA {nvjitlink.version()[0]}".encode())
     for source in [*sorted(cuda.rglob("*.py")), *sorted(cuda.parent.glob("*.py"))]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def folder() -> Path:
-    """Returns the folder for the kernels of these sources and this version of numba-cuda."""
+    """Returns the folder for the kernels of these sources and these versions of numba-cuda and CUDA."""
     return cache_home() / "cuda" / f"v{FORMAT_VERSION}-{_sources_digest()}"
 
 

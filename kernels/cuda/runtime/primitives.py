@@ -175,6 +175,21 @@ def count_up(array: Array, index: Lanes, live: Lanes) -> Lanes:
     return before
 
 
+@ptx("atom.global.add.u32 $0, [$1], 1;", "r", "@")
+def count_alone(array: Array, index: int) -> Any:
+    """Does what `count_up` does, in a kernel that is not lockstep."""
+    return raise_to(array, index, array[index] + 1)
+
+
+@ptx("atom.global.max.u32 $0, [$1], $2;", "r", "@ r")
+def raise_to(array: Array, index: int, value: int) -> Any:
+    """Atomically raises an element to at least the value, and returns the old one. It is not for lockstep kernels."""
+    assert index >= 0
+    before = array[index]
+    array[index] = max(before, value)
+    return before
+
+
 # Shared memory
 
 
@@ -228,16 +243,26 @@ def share_4_words(address: Lanes, words: Several) -> None:
     shared[simulator.places(shared, address, 16)[1]] = stack(words, np.uint32).view(np.uint8)
 
 
+@device_function
+def share_4_floats(address: Lanes, four: Several) -> None:
+    share_4_words(address, (float_bits(four[0]), float_bits(four[1]), float_bits(four[2]), float_bits(four[3])))
+
+
 @ptx(
     _if_live(2, ".reg .u32 size; selp.u32 size, 16, 0, live; cp.async.cg.shared.global [$0], [$1], 16, size;"),
     takes="r @ r",
+    on_turing=_if_live(
+        2,
+        ".reg .b32 w0, w1, w2, w3; mov.b32 w0, 0; mov.b32 w1, 0; mov.b32 w2, 0; mov.b32 w3, 0; "
+        "@live ld.global.v4.b32 {w0, w1, w2, w3}, [$1]; st.shared.v4.b32 [$0], {w0, w1, w2, w3};",
+    ),
 )
 def copy_async(address: Lanes, array: Array, index: Lanes, live: Lanes) -> None:
-    """Starts to copy 16 bytes to shared memory, or zeros if not `live`."""
+    """Starts to copy 16 bytes to shared memory, or zeros if not `live`. On sm_75 it copies them at once."""
     simulator.start_copy(address, simulator.read(array, index, 16 // array.itemsize, live).view(np.uint8))
 
 
-@ptx("cp.async.commit_group;")
+@ptx("cp.async.commit_group;", on_turing="")
 def commit_copies() -> None:
     current.copies.append([])
 
@@ -245,7 +270,7 @@ def commit_copies() -> None:
 def copy_waiter(pending_groups: int) -> Callable[[], None]:
     """Makes a function that waits for this thread's committed copies, except the latest `pending_groups`."""
 
-    @ptx(f"cp.async.wait_group {pending_groups};")
+    @ptx(f"cp.async.wait_group {pending_groups};", on_turing="")
     def wait() -> None:
         simulator.land_copies(pending_groups)
 
@@ -285,8 +310,13 @@ def _mma(kind: str) -> Callable[[Several, Several, Several], Several]:
     right. `c` and the result are floats: two of the upper matrix, then two of the lower.
     """
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    whole, half = (f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32" for depth in (16, 8))
+    halves = (
+        f"{{ .reg .f32 s0, s1, s2, s3; {half} {{s0, s1, s2, s3}}, {{$4, $5}}, {{$8}}, {{$10, $11, $12, $13}}; "
+        f"{half} {{$0, $1, $2, $3}}, {{$6, $7}}, {{$9}}, {{s0, s1, s2, s3}}; }}"
+    )
 
-    @ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};", "ffff", "rrrr rr ffff")
+    @ptx(f"{whole} {operands};", "ffff", "rrrr rr ffff", on_turing=halves)
     def mma(a: Several, b: Several, c: Several) -> Several:
         parts = _matrices(a + b, kind)
         products = parts[:2] @ parts[4].T + parts[2:4] @ parts[5].T
@@ -383,12 +413,22 @@ def fma_f16x2(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return (_f16_pairs(a) * _f16_pairs(b) + _f16_pairs(c)).astype(np.float16).view(np.uint32)[:, 0]
 
 
-@ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "r", "f f", pure=True)
+_F16_BY_HALVES = "{ .reg .b16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b}; }"
+_BF16_BY_INTEGERS = "{{ .reg .b32 w1, w2, odd; .reg .pred nan; {} {} prmt.b32 $0, w1, w2, 0x7632; }}".format(
+    *(
+        f"mov.b32 w{i}, ${i}; shr.u32 odd, w{i}, 16; and.b32 odd, odd, 1; add.u32 w{i}, w{i}, odd; "
+        f"add.u32 w{i}, w{i}, 0x7FFF; setp.neu.f32 nan, ${i}, ${i}; selp.b32 w{i}, 0x7FFF0000, w{i}, nan;"
+        for i in (1, 2)
+    )
+)
+
+
+@ptx("cvt.rn.f16x2.f32 $0, $2, $1;", "r", "f f", pure=True, on_turing=_F16_BY_HALVES)
 def pack_f16(first: Lanes, second: Lanes) -> Lanes:
     return stack([first, second], np.float16).view(np.uint32)[:, 0]
 
 
-@ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", "f f", pure=True)
+@ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", "f f", pure=True, on_turing=_BF16_BY_INTEGERS)
 def pack_bf16(first: Lanes, second: Lanes) -> Lanes:
     bits = stack([first, second], np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint32)[:, 0]

@@ -1,5 +1,6 @@
 """Turns a batch into the tables that kernels read, and uploads them."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels.cuda.runtime import device
-from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.rings import Ring
 
@@ -20,6 +21,9 @@ ITEM_QUERIES = 16, 128
 `merge_partials`. A prefill item has all splits and merges them itself. In place of its partials' index it has its
 chunk's `two_way_end`, so a chunk with two-way attention always gets prefill items."""
 
+WIDE_ROWS = 128
+"""The rows of the matmul's widest tile. A step with prefill is padded to a multiple, which costs that tile nothing."""
+
 MAX_DECODE_TOKENS = 64
 SPARE_PARTIALS = 8192
 """Partials beyond one query for each sequence, so that a short chunk deep in a long sequence can fill the GPU too."""
@@ -29,7 +33,10 @@ DEEPEST_DRAFTS = 16
 
 ROW_FIELDS, ITEM_FIELDS = 4, 8
 TOKEN, POSITION, PAGE, LAST_PARTIAL = range(ROW_FIELDS)
-PADDING_ROW = 0, 0, -1, -1
+ITEMS_AT, CHUNK_COUNT, ROW_COUNT, FIRST_CHUNK = range(2, 6)
+"""The offsets in `work`, after the counts of decode and of prefill items."""
+
+CHUNK_FIELDS = 11  # `work_list.py` names them
 INSERTED = 2**31 - 1
 """Stands for the token of a row whose embedding the host has uploaded."""
 
@@ -54,116 +61,131 @@ class Step(NamedTuple):
     chunks: int
     decode_items: int
     prefill_items: int = 0
-    prefill_chunks: tuple[ChunkPlace, ...] = ()
+    prefill_chunks: tuple[ChunkPlace, ...] = ()  # only in a step that is not padded
     of_sampled: "Step | None" = None  # for attention at the sampled rows, unless this step's own counts bound that
+    samples: bool = True  # False if the draws come later
 
 
 def _splits_for(tokens: int) -> int:
     return -(-tokens // SPLIT_TOKENS)
 
 
-def _graph_rows(limits: EngineLimits) -> list[int]:
-    """Returns the graphs' batch sizes. The largest fits all sequences with their drafts, or a short prefill chunk."""
-    most = min(max(limits.draws, MAX_DECODE_TOKENS), limits.batch_tokens)
-    return [*(rows for rows in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if rows < most), most]
+def _padded_rows(rows: int, is_only_decoding: bool) -> int:
+    if rows > MAX_DECODE_TOKENS and not is_only_decoding:
+        return -(-rows // WIDE_ROWS) * WIDE_ROWS
+    return next((size for size in (0, 1, 2, 4, 8, 16, 24) if rows <= size), -(-rows // 16) * 16)
 
 
 class StepInputs:
     """Holds a step's tables on the device, for the layers that share a cache and a GQA group size.
 
-    `work` holds the counts of decode and of prefill items, the page tables' end, the page tables, and then the items.
-    `counts` holds the numbers of rows and of sampled rows, without padding.
+    The host sends a few words for each chunk, the tokens, and the entries of the page tables that have changed.
+    `work_list.py` makes the rows and the work items from them. `work` holds what was sent, then a page table for each
+    sequence, and then the items. `counts` holds the numbers of rows and of sampled rows, without padding.
     """
 
     def __init__(
         self, limits: EngineLimits, group: int, allocate: device.Allocate, ring: Ring | None = None, window: int = 0
     ) -> None:
         """`group` query heads share a KV head. Tables for a sliding-window cache's `ring` cover only the `window`."""
-        self._group, self._ring, self._window = group, ring, window
-        splits = _splits_for(limits.context_tokens)
+        self.group, self._limits, self._ring, self._window = group, limits, ring, window
+        splits, self._table_pages = _splits_for(limits.context_tokens), pages_for(limits.context_tokens)
         of_drafts = min(limits.sequences * limits.draft_tokens, DEEPEST_DRAFTS) * splits
         self._spare_partials = min(SPARE_PARTIALS + of_drafts, limits.batch_tokens * splits)
         self.max_partials = limits.sequences * splits + self._spare_partials
-        items_per_token = splits * -(-group // ITEM_QUERIES[DECODE])
+        self._items_per_token = splits * -(-group // ITEM_QUERIES[DECODE])
         items = (self.max_partials + limits.batch_tokens) * -(-group // ITEM_QUERIES[DECODE])
-        work = 3 + limits.sequences * pages_for(limits.context_tokens) + items * ITEM_FIELDS
-        self._sizes = [limits.batch_tokens * ROW_FIELDS, 2, limits.draws, work]
-        self._words = allocate(sum(self._sizes), dtype=torch.int32)
-        self.rows, self.counts, self.sampled_rows, self.work = self._words.split(self._sizes)
-        self.graph_steps = [
-            Step(rows, min(rows, limits.draws), min(rows, limits.sequences), rows * items_per_token)
-            for rows in _graph_rows(limits)
-        ]
+        self._tables_at = FIRST_CHUNK + limits.sequences * (CHUNK_FIELDS + self._table_pages) + limits.batch_tokens
+        self._items_at = self._tables_at + limits.sequences * self._table_pages
+        sizes = [2, limits.draws, self._items_at + items * ITEM_FIELDS]
+        self._words = allocate(sum(sizes), dtype=torch.int32)
+        self.counts, self.sampled_rows, self.work = self._words.split(sizes)
+        self.rows = allocate(limits.batch_tokens * ROW_FIELDS, dtype=torch.int32)
+        self.forget_tables()
 
-    def clear(self) -> None:
-        """Makes every row padding, so that any graph can run and change no page."""
-        self._upload([], len(self.rows) // ROW_FIELDS, [], [0, 0, 0])
+    def forget_tables(self) -> None:
+        """Has the next step send its page tables whole, as it must if the last was loaded and did not run."""
+        self._tables: list[list[int]] = [[] for _ in range(self._limits.sequences)]
 
-    def load(self, batch: Sequence[SequenceChunk], least_rows: int = 0) -> Step:
-        """Queues one copy. A batch that one of `graph_steps` can serve is padded to the smallest such."""
-        rows: list[tuple[int, int, int, int]] = []
+    def load(self, batch: Sequence[SequenceChunk]) -> Step:
+        """Queues one copy, and returns the step's exact counts. This loop runs for every stream in every step."""
+        fields: list[int] = []
+        sent: list[int] = []  # each chunk's changed pages and its tokens
         sampled_rows: list[int] = []
-        items: tuple[list[int], list[int]] = [], []
-        work, prefill_chunks, partials, spare = [0, 0, 0], [], 0, self._spare_partials
-        for chunk in batch:
-            tokens, position, *_ = chunk
-            start, pages = self._visible_pages(chunk)
-            skipped, end_split = start // PAGE_TOKENS, _splits_for(position + len(tokens))
-            place = ChunkPlace(len(rows), position, len(tokens), len(work) - skipped, chunk.two_way_end)
-            work += pages
-            extra = (len(tokens) - 1) * end_split  # the same with a window, so that one Step serves all layers
-            if len(tokens) - len(chunk.checks) <= MAX_DECODE_TOKENS and extra <= spare and not chunk.two_way_end:
-                splits = range(start // SPLIT_TOKENS, end_split)
-                self._add_items(items, DECODE, place, splits, partials)
-                last_partials = [
-                    partials + i * len(splits) + (position + i) // SPLIT_TOKENS - splits.start
-                    for i in range(len(tokens))
-                ]
-                partials, spare = partials + len(tokens) * len(splits), spare - extra
+        prefill_chunks: list[ChunkPlace] = []
+        row = decode = prefill = partials = 0
+        sent_at, spare, group = FIRST_CHUNK + len(batch) * CHUNK_FIELDS, self._spare_partials, self.group
+        for chunk, number in zip(batch, self._table_numbers(batch), strict=True):
+            tokens, position, pages, draw, _, inserted, _, checks, two_way_end = chunk
+            length, start, at = len(tokens), 0, sent_at + len(sent)
+            if self._ring:
+                start, pages = self._window_pages(chunk, self._ring)
+            changed_at = table = self._tables_at + number * self._table_pages
+            if pages != self._tables[number]:
+                changed_at += self._send_changes(number, pages, sent)
+            table, changed = table - start // PAGE_TOKENS, sent_at + len(sent) - at
+            sent += _with_inserted(tokens, inserted) if inserted else tokens
+            end_split = (position + length - 1) // SPLIT_TOKENS + 1
+            extra = (length - 1) * end_split  # the same with a window, so that one Step serves all layers
+            if length - len(checks) <= MAX_DECODE_TOKENS and extra <= spare and not two_way_end:
+                first_split = start // SPLIT_TOKENS
+                splits = end_split - first_split
+                fields += row, position, length, table, at, changed, changed_at, decode, first_split, splits, partials
+                decode += -(-length * group // ITEM_QUERIES[DECODE]) * splits
+                partials, spare = partials + length * splits, spare - extra
             else:
-                self._add_items(items, PREFILL, place, [0], chunk.two_way_end)
-                last_partials = [-1] * len(tokens)
-                prefill_chunks.append(place)
-            if chunk.inserted:
-                tokens = list(tokens)
-                for index in chunk.inserted.indexes.tolist():
-                    tokens[index] = INSERTED
-            for at, (token, partial) in enumerate(zip(tokens, last_partials, strict=True), position):
-                rows.append((token, at, pages[at // PAGE_TOKENS - skipped], partial))
-            sampled_rows += range(len(rows) - len(chunk.draws), len(rows))
-        if len(sampled_rows) > len(self.sampled_rows):
-            raise ValueError(f"a step takes at most {len(self.sampled_rows)} draws, not {len(sampled_rows)}")
-        decode, prefill = (len(fields) // ITEM_FIELDS for fields in items)
-        step = Step(len(rows), len(sampled_rows), len(batch), decode, prefill, tuple(prefill_chunks))
-        work[:3] = decode, prefill, len(work)
-        if not prefill:
-            step = next((graph for graph in self.graph_steps if graph.rows >= len(rows)), step)
-        self._upload(rows, max(step.rows, least_rows), sampled_rows, work + items[DECODE] + items[PREFILL])
-        return step
+                fields += row, position, length, table, at, changed, changed_at, prefill, 0, 0, two_way_end
+                prefill += -(-length * group // ITEM_QUERIES[PREFILL])
+                prefill_chunks.append(ChunkPlace(row, position, length, table, two_way_end))
+            row += length
+            if draw:
+                sampled_rows += range(row - 1 - len(checks), row)
+        if (unused := self._limits.draws - len(sampled_rows)) < 0:
+            raise ValueError(f"a step takes at most {self._limits.draws} draws, not {len(sampled_rows)}")
+        words = [row, len(sampled_rows), *sampled_rows, *[0] * unused, decode, prefill, self._items_at, len(batch), row]
+        device.upload(self._words, np.frombuffer(array("i", words + fields + sent), np.int32))
+        return Step(row, len(sampled_rows), len(batch), decode, prefill, tuple(prefill_chunks))
 
-    def _visible_pages(self, chunk: SequenceChunk) -> tuple[int, Sequence[int]]:
+    def padded(self, step: Step) -> Step:
+        """Returns one of a few steps that bound this one, so that few graphs serve all batches."""
+        limits, most = self._limits, max(step.sampled_rows, step.chunks)
+        is_only_decoding = not step.prefill_items and step.rows <= max(limits.draws, MAX_DECODE_TOKENS)
+        rows = min(_padded_rows(step.rows, is_only_decoding), limits.batch_tokens)
+        few = rows if is_only_decoding else min(rows, max(8, 1 << (most - 1).bit_length()))
+        return Step(
+            rows,
+            min(few, limits.draws) if step.sampled_rows else 0,
+            min(few, limits.sequences),
+            rows * self._items_per_token if step.decode_items else 0,
+            -(-rows * self.group // ITEM_QUERIES[PREFILL]) + 1 if step.prefill_items else 0,
+        )
+
+    def _table_numbers(self, batch: Sequence[SequenceChunk]) -> Sequence[int]:
+        """Gives a sequence the same page table in every step, if the chunks' states tell the sequences apart."""
+        if len(batch) > (count := self._limits.sequences):
+            raise ValueError(f"a step takes at most {count} chunks, not {len(batch)}")
+        numbers = [chunk.state % count for chunk in batch]
+        return numbers if len(set(numbers)) == len(numbers) else range(len(numbers))
+
+    def _send_changes(self, number: int, pages: Sequence[int], sent: list[int]) -> int:
+        """Adds the table's new end to `sent`, or all of it if more has changed, and returns where that begins."""
+        old, new = self._tables[number], list(pages[: self._table_pages])
+        both = min(len(old), len(new))
+        kept = next(count for count in (both, max(both - 2, 0), 0) if old[:count] == new[:count])
+        sent += new[kept:]
+        self._tables[number] = new
+        return kept
+
+    def _window_pages(self, chunk: SequenceChunk, ring: Ring) -> tuple[int, list[int]]:
         """Returns the first position that attention may need, and the pages from that position on."""
-        start, end = max(0, chunk.position - self._window + 1), pages_for(chunk.end)
-        if not self._ring:
-            return 0, chunk.pages[:end]
-        return start, [self._ring.page(chunk.state, index) for index in range(start // PAGE_TOKENS, end)]
+        start = max(0, chunk.position - self._window + 1)
+        return start, [ring.page(chunk.state, index) for index in range(start // PAGE_TOKENS, pages_for(chunk.end))]
 
-    def _add_items(
-        self, items: Sequence[list[int]], kind: int, place: ChunkPlace, splits: Sequence[int], partial: int
-    ) -> None:
-        """Adds a chunk's items. A query is one head of one token. The last go first, as they have the most work."""
-        queries, fields = place.length * self._group, items[kind]
-        for first in reversed(range(0, queries, ITEM_QUERIES[kind])):
-            for own, split in enumerate(splits, partial):
-                fields += place.row, place.position, place.table, first, queries, split, own, len(splits)
 
-    def _upload(self, rows: Sequence[Sequence[int]], padded: int, sampled_rows: list[int], work: list[int]) -> None:
-        counts_at, work_at = self._sizes[0], sum(self._sizes[:-1])
-        words = np.zeros(work_at + len(work), np.int32)
-        words[: padded * ROW_FIELDS].reshape(-1, ROW_FIELDS)[:] = [*rows, *[PADDING_ROW] * (padded - len(rows))]
-        words[counts_at:][: 2 + len(sampled_rows)] = len(rows), len(sampled_rows), *sampled_rows
-        words[work_at:] = work
-        device.upload(self._words, words)
+def _with_inserted(tokens: Sequence[int], inserted: Inserted) -> list[int]:
+    marked = np.array(tokens, np.int32)
+    marked[inserted.indexes] = INSERTED
+    return marked.tolist()
 
 
 def load_coordinates(target: torch.Tensor, batch: Sequence[SequenceChunk]) -> None:

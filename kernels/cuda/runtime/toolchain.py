@@ -5,6 +5,7 @@ import re
 
 from cuda.bindings import nvjitlink
 from warmslot.kernels.cuda.runtime import kernel_cache
+from warmslot.kernels.cuda.runtime.compiler import AMPERE, BEFORE_AMPERE, FROM_AMPERE
 
 OVERLAP_ARCHITECTURE = 90
 """The first architecture on which a kernel can start before the previous one has ended."""
@@ -15,13 +16,20 @@ def entry_name(ptx: str) -> str:
     return name
 
 
+def adapted(ptx: str, architecture: int) -> str:
+    """Returns the PTX with only the instructions that the architecture has."""
+    if architecture < OVERLAP_ARCHITECTURE:
+        ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
+    if architecture < AMPERE:
+        return re.sub(rf"{FROM_AMPERE}\n.*\n{BEFORE_AMPERE}", "", ptx)
+    target = AMPERE if architecture < OVERLAP_ARCHITECTURE else OVERLAP_ARCHITECTURE
+    return re.sub(r"\.target sm_\d+", f".target sm_{target}", ptx)
+
+
 def assemble(ptx: str, architecture: int) -> tuple[bytes, str]:
     """Returns the cubin and the assembler's report."""
-    if architecture >= OVERLAP_ARCHITECTURE:
-        ptx = re.sub(r"\.target sm_\d+", f".target sm_{OVERLAP_ARCHITECTURE}", ptx)
-    else:
-        ptx = re.sub(r"griddepcontrol\.\w+;", "", ptx)
-    options, source = [f"-arch=sm_{architecture}", "-verbose", "-Xptxas=-v", "-no-cache"], ptx.encode()
+    options = [f"-arch=sm_{architecture}", "-Xptxas=-v", "-no-cache"]
+    source = adapted(ptx, architecture).encode()
     linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")

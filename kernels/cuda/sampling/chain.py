@@ -39,6 +39,7 @@ from warmslot.kernels.cuda.sampling.candidates import (
     token_of,
     total_mass,
 )
+from warmslot.kernels.cuda.sampling.look_back import SKIPPED
 from warmslot.kernels.cuda.sampling.selection import (
     cut_by_count,
     cut_by_mass,
@@ -115,15 +116,17 @@ def _edit(row: Row, candidates: Candidates, step: Any, header: Record) -> None:
     my_entries = range(first + 2 * p.thread_index(), end, 2 * thread_count())
     p.sync_block()
     for entry in my_entries:
-        at, amount = row.logits_at + np.int64(header.words[entry]), header.reals[entry + 1]
-        logit = row.logits[at]
+        token, amount = np.int64(header.words[entry]), header.reals[entry + 1]
+        at = row.logits_at + token
+        logit = row.logits[at] if token != SKIPPED else OUT
         if logit > OUT:
             scaled = logit / penalty if logit > ZERO else logit * penalty
             row.logits[at] = limited(scaled + amount) if amount > OUT else OUT
     p.sync_block()
     if candidates.list_at == UNLISTED:
         for entry in my_entries:
-            _renew_peak(row, np.int64(header.words[entry]) // CHUNK)
+            if header.words[entry] != SKIPPED:
+                _renew_peak(row, np.int64(header.words[entry]) // CHUNK)
         p.sync_block()
 
 

@@ -26,6 +26,7 @@ from warmslot.kernels.cuda.sampling.candidates import (
     total_mass,
 )
 from warmslot.kernels.cuda.sampling.chain import apply_step
+from warmslot.kernels.cuda.sampling.look_back import look_back, mu_after
 from warmslot.kernels.cuda.sampling.selection import likeliest_first, portion, spare_list, token_reaching
 from warmslot.kernels.cuda.sampling.wire import (
     HEADER_WORDS,
@@ -39,7 +40,7 @@ from warmslot.kernels.cuda.sampling.wire import (
     read_outputs,
     request_words,
 )
-from warmslot.kernels.sampler_io import PackedSamplerInputs, SamplerInput, SamplerOutput
+from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
 _COPY_THREADS = 64
 
@@ -59,7 +60,7 @@ class Sampler:
     """Samples the first rows of `logits`, which it leaves unchanged. A step is `load`, `launch` and `fetch`.
 
     Each only queues work on torch's current stream, so any number of steps can be in flight. `launch` alone belongs
-    in a graph. It also leaves each row's token in `tokens`.
+    in a graph. It also leaves each row's token in `tokens`, and its `mu` beside it, for the next step.
     """
 
     def __init__(self, logits: torch.Tensor, vocab_size: int, allocate: device.Allocate = device.zeros) -> None:
@@ -72,12 +73,17 @@ class Sampler:
         copies, request, self._lists, self._outputs = (allocate(n, dtype=torch.int32) for n in sizes)
         self.tokens = allocate(max_rows, dtype=torch.int32)
         self._inputs = _Inputs(logits, stride, vocab_size, room, copies, request)
-        self._packed = PackedSamplerInputs(max_rows, vocab_size)
+        self._mus, self._bounds = allocate(max_rows, dtype=torch.float32), [0]
         self._draws: Sequence[SamplerInput] = ()
 
     def load(self, draws: Sequence[SamplerInput]) -> None:
-        device.upload(self._inputs.request, request_words(draws, self._packed))
-        self._draws = tuple(draws)
+        inputs, self._draws, self._bounds = self._inputs, tuple(draws), output_bounds(draws)
+        device.upload(inputs.request, request_words(draws, self._bounds))
+        if any(draw.unseen for draw in draws):
+            where = {"request": inputs.request, "reals": inputs.request, "tokens": self.tokens, "mus": self._mus}
+            look_back.launch(
+                (len(draws),), block_threads(inputs.vocab_size), lists=self._lists, room=inputs.room, **where
+            )
 
     def launch(self, rows: int) -> None:
         """Serves any number of draws up to `rows`."""
@@ -85,15 +91,16 @@ class Sampler:
         copy_threads = min(chunks, _COPY_THREADS)
         _copy_logits.launch((-(-chunks // copy_threads), rows), copy_threads, inputs=inputs)
         where = {"lists": self._lists, "outputs": self._outputs, "out_reals": self._outputs, "tokens": self.tokens}
-        _sample_rows.launch((rows,), block_threads(inputs.vocab_size), 0, inputs=inputs, reals=inputs.request, **where)
+        where |= {"reals": inputs.request, "mus": self._mus}
+        _sample_rows.launch((rows,), block_threads(inputs.vocab_size), 0, inputs=inputs, **where)
 
     def fetch(self) -> Callable[[], list[SamplerOutput]]:
         """Returns a function that reads this step's outputs, once the device has done all that is queued so far."""
-        draws = self._draws
+        draws, bounds = self._draws, self._bounds
         if not draws:
             return list
-        words = device.download(self._outputs[: output_bounds(draws)[-1]])
-        return lambda: read_outputs(draws, words.numpy())
+        words = device.download(self._outputs[: bounds[-1]])
+        return lambda: read_outputs(draws, bounds, words.numpy())
 
 
 @device_function
@@ -128,7 +135,9 @@ def _copy_logits(inputs: _Inputs) -> None:
 
 
 @kernel(MAX_THREADS)
-def _sample_rows(inputs: _Inputs, reals: Floats, lists: Ints, outputs: Ints, out_reals: Floats, tokens: Ints) -> None:
+def _sample_rows(
+    inputs: _Inputs, reals: Floats, lists: Ints, outputs: Ints, out_reals: Floats, tokens: Ints, mus: Floats
+) -> None:
     """`reals` and `out_reals` point to the same memory as the request and `outputs`."""
     logits, stride, vocab_size, room, copies, request = inputs
     index = p.block_index()[0]
@@ -142,8 +151,11 @@ def _sample_rows(inputs: _Inputs, reals: Floats, lists: Ints, outputs: Ints, out
 
     candidates, reported_peak, reported_log_mass = all_tokens(row), ZERO, ZERO
     for step in range(steps + 1):
+        # Without `opaque`, the addresses that any step uses are computed before the loop, and registers spill.
+        header, vocab_size = Record(request, reals, p.opaque(header.start)), p.opaque(vocab_size)
+        row = Row(copies, p.opaque(row.logits_at), lists, p.opaque(row.lists_at), room)
         if step == steps:  # before the report, which overwrites what adaptive_p has left in the spare list
-            _draw(row, candidates, integer(header, Header.CHANCE), vocab_size, output)
+            _draw(row, candidates, header, vocab_size, output)
         if step == reported_step and integer(header, Header.TOP_LOGPROBS) >= 0:
             reported_peak, reported_log_mass = _report(row, candidates, integer(header, Header.TOP_LOGPROBS), output)
         if step < steps:
@@ -153,19 +165,21 @@ def _sample_rows(inputs: _Inputs, reals: Floats, lists: Ints, outputs: Ints, out
         tokens[index] = token = outputs[output.start + Output.TOKEN]
         raw = limited(logits[index * stride + token])
         out_reals[output.start + Output.RAW_LOGPROB] = raw - reported_peak - reported_log_mass
+        mus[index] = out_reals[output.start + Output.MU]
 
 
 @device_function
-def _draw(row: Row, candidates: Candidates, chance: Any, vocab_size: int, output: Record) -> None:
-    """Writes the token that `chance` picks, and its logprobs among the candidates."""
+def _draw(row: Row, candidates: Candidates, header: Record, vocab_size: int, output: Record) -> None:
+    """Writes the token that the draw's chance picks, its logprobs among the candidates, and the next `mu`."""
     peak = peak_of(row, candidates)
     mass = total_mass(row, candidates, peak)
-    token = token_reaching(row, candidates, peak, portion(mass, chance) + 1)
+    token = token_reaching(row, candidates, peak, portion(mass, integer(header, Header.CHANCE)) + 1)
     token = min(token, vocab_size - 1)  # even if all are banned, the next step looks it up
     if p.thread_index() == 0:
         output.words[output.start + Output.TOKEN] = token
         output.reals[output.start + Output.LOGPROB] = row.logits[row.logits_at + token] - peak - log_of(mass)
         output.words[output.start + Output.FORMER_LOGPROB] = row.lists[spare_list(row, candidates) + token]
+        output.reals[output.start + Output.MU] = mu_after(header, output)
 
 
 @device_function
@@ -184,4 +198,4 @@ def _report(row: Row, candidates: Candidates, wanted: Any, output: Record) -> tu
     return peak, log_mass
 
 
-KERNELS = _copy_logits, _sample_rows
+KERNELS = look_back, _copy_logits, _sample_rows

@@ -17,6 +17,7 @@ from warmslot.kernels.reference.comparisons import (
     mixed_kv,
     moe,
     operations,
+    overlap,
     states,
     two_way,
     wide_rows,
@@ -44,6 +45,11 @@ def comparisons(
 ) -> Iterator[Comparison]:
     """Yields the checks of some features, or of all `FEATURES`. `kv_features` names further features."""
     backend = Backend(build, device)
+    if device == "cuda" and (features is None or "core" in features):  # a CPU runs one step at a time
+        yield (
+            "sampling ahead",
+            partial(overlap.sampling_ahead, backend, *((40, 30) if size == "tiny" else (32_003, 700))),
+        )
     for feature in FEATURES if features is None else sorted(features):
         for name, check, *arguments in (FEATURES.get(feature) or _kv_checks(feature))(size):
             yield name, partial(check, backend, *arguments)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.interface import EngineLimits, Inserted, ModelRunner, SequenceChunk
+from warmslot.kernels.interface import EngineLimits, Inserted, ModelRunner, SequenceChunk, arrived
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.ops import Buffer, Op
@@ -246,6 +246,10 @@ def moving_pages(backend: Backend, heads: Heads, first_page: int = 0) -> None:
             each.write_rows(shifted, 0, blob[: 3 * kv.token_bytes], 100_003)
             each.write_rows(shifted, 3, blob[: 4 * kv.token_bytes], -7)
         require_equal(pair.tested.read_rows(copied, PAGE_TOKENS), blob, "a page and the blob that it was made of")
+        evicted = pair.tested.queue_read(copied, PAGE_TOKENS)
+        pair.tested.write_rows(copied, 0, bytes(len(blob)))
+        require_equal(bytes(arrived(evicted)), blob, "a page that was evicted and its blob")
+        pair.tested.write_rows(copied, 0, blob)
         inputs = {op.qkv: floats(rng, 1, qkv.width) for op in op_list if isinstance(op, ops.RopeStore)}
         pair.compare([SequenceChunk([0], PAGE_TOKENS + 7, [copied, shifted])], inputs, out, F16_TOLERANCE)
         found, expected = (np.frombuffer(each.read_rows(shifted, 8), np.float16).astype(np.float32) for each in pair)

@@ -2,5 +2,5 @@
 
 numba's simulator runs a kernel's Python, with stand-ins for its inline PTX. This checks what that cannot: numba's
 typing, the inline PTX, the passing of parameters, and the host's path through the driver, graphs and events. It finds
-no races, and its tensor cores round as float32 does.
+no races, and its tensor cores round as float32 does. With EMULATED_GPU=T4, it plays that card.
 """

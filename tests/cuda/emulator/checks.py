@@ -5,12 +5,15 @@ import pytest
 import torch
 from cuda.bindings import driver
 
+from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import CUDA, FAST
-from warmslot.kernels.cuda import fast_prefill, rows
-from warmslot.kernels.cuda.runtime import compile_check, step_inputs, switches
+from warmslot.kernels.cuda import fast_prefill, rows, tuning
+from warmslot.kernels.cuda.runtime import compile_check, switches
 from warmslot.kernels.cuda.runtime.compiler import registers
 from warmslot.kernels.cuda.runtime.kernel import DECLARED, Floats, kernel
 from warmslot.kernels.cuda.runtime.primitives import thread_index
+from warmslot.kernels.cuda.runtime.work_list import list_work
+from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import (
@@ -22,21 +25,18 @@ from warmslot.kernels.reference.comparisons import (
     mixed_kv,
     moe,
     operations,
+    overlap,
     two_way,
     wide_rows,
 )
+from warmslot.kernels.reference.comparisons.backend import random_weight
 from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import Heads
+from warmslot.models.architecture import build_ops, kv_shape
 
 SHAPE = Shape("q4_0", Heads(2, 1, 48, window=40), 32, 32, layers=1)
 QUANTISED = KvFormat.of("q4_0", "kvarn7", tail_type="bf16")
-
-
-@pytest.fixture(autouse=True)
-def few_graphs(monkeypatch):
-    """Captures only one graph, because each capture runs a whole step."""
-    monkeypatch.setattr(step_inputs, "_graph_rows", lambda limits: [min(2, limits.batch_tokens)])
 
 
 def test_a_decoder_matches_its_reference():
@@ -45,6 +45,20 @@ def test_a_decoder_matches_its_reference():
 
 def test_a_matmul_with_a_codebook_and_parts_of_superblocks():
     operations.matmul(CUDA, [("iq1_m", 19)], 512, [9])
+
+
+def test_every_plan_of_a_matmul():
+    tuning.require_equal_plans(random_weight(np.random.default_rng(0), "q4_0", 260, 288), 128)
+
+
+def test_the_tuner():
+    model = build_ops(random_weights(spec := llama(1, 32, 32, 1, 1, 32, 32), "q4_0")), kv_shape(spec)
+    assert all(each.seconds > 0 for each in tuning.tune(*model, EngineLimits(2, 1, 4, 1), repeats=1).values())
+
+
+def test_wide_heads_and_16_bit_floats():
+    operations.attention(CUDA, Heads(2, 1, 256), [(65,), (1,)])
+    operations.matmul(CUDA, [("bf16", 19)], 64, [2])
 
 
 def test_act_order_and_row_factors():
@@ -119,6 +133,7 @@ def test_pages_past_2_to_the_32_elements():
 
 def test_sampling():
     operations.sampling(CUDA, 259)
+    overlap.sampling_ahead(CUDA, 259, 40)
 
 
 def test_the_switches_turn_off_graphs_and_dependent_launch(monkeypatch):
@@ -126,7 +141,8 @@ def test_the_switches_turn_off_graphs_and_dependent_launch(monkeypatch):
         replays, early = [], []
         launch, replay = driver.cuLaunchKernelEx, torch.cuda.CUDAGraph.replay
         with monkeypatch.context() as patches:
-            patches.delitem(vars(rows.act_and_mul), "loaded", raising=False)
+            for each in rows.act_and_mul, list_work:
+                patches.delitem(vars(each), "loaded", raising=False)
             patches.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
             patches.setattr(driver, "cuLaunchKernelEx", lambda *args: early.append(args[0].numAttrs) or launch(*args))
             decoder.passes_tokens_on(CUDA, SHAPE, 2)

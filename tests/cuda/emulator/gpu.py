@@ -3,9 +3,10 @@
 import ctypes
 import math
 import mmap
+import os
 import time
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,8 +18,14 @@ from tests.cuda.emulator.machine import Launch, Module
 from warmslot.kernels.cuda.runtime import device, toolchain
 from warmslot.loading import gpu
 
-H100 = SimpleNamespace(
-    name="emulated H100", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 << 10
+NAME = os.environ.get("EMULATED_GPU", "H100")
+_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_KB = {"H100": (9, 0, 132, 227), "T4": (7, 5, 40, 64)}[NAME]
+CARD = SimpleNamespace(
+    name=f"emulated {NAME}",
+    major=_MAJOR,
+    minor=_MINOR,
+    multi_processor_count=_MULTIPROCESSORS,
+    shared_memory_per_block_optin=_SHARED_KB << 10,
 )
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 _Attribute = driver.CUfunction_attribute
@@ -30,8 +37,17 @@ _PARAMETER_TYPES = {
 
 
 class Graph:
+    capturing = None
+
     def __init__(self):
         self.launches = []
+
+    def capture_begin(self, capture_error_mode):
+        assert not Graph.capturing
+        Graph.capturing = self
+
+    def capture_end(self):
+        Graph.capturing = None
 
     def replay(self):
         for launch in self.launches:
@@ -39,17 +55,22 @@ class Graph:
 
 
 class Event:
-    def __init__(self, enable_timing=False):
+    passed_s = 0.0  # the events up to this time are known to have completed
+
+    def __init__(self, enable_timing=False, blocking=False):
         self._is_timed = enable_timing
 
     def record(self):
         self._time_s = time.perf_counter()
 
+    def wait(self):
+        assert not Graph.capturing
+
     def synchronize(self):
-        self._has_passed = True
+        Event.passed_s = max(Event.passed_s, self._time_s)
 
     def elapsed_time(self, end):
-        assert self._is_timed and end._is_timed and end._has_passed
+        assert self._is_timed and end._is_timed and end._time_s <= Event.passed_s
         return 1e3 * (end._time_s - self._time_s)
 
 
@@ -57,33 +78,31 @@ class Gpu:
     def __init__(self):
         self._allocations = set()
         self._ptx_by_cubin = {}
-        self._captured = None  # the graph, while one is being captured on stream 1
         self._library = torch.library.Library("aten", "IMPL")
 
     def install(self):
         self._cached_cubin, toolchain.cached_cubin = toolchain.cached_cubin, self._noting_cubin
         device.DEVICE, device.zeros = torch.device("cpu"), self._zeros
         device.pinned = lambda *shape, dtype: torch.full(shape, -1).to(dtype)
-        gpu._check_first_gpu = lambda: None
-        gpu._cuda_version = lambda _: 1000 * gpu.CUDA_MAJOR
+        gpu._check_first_gpu = lambda: max(gpu.EXTRAS)
+        gpu._cuda_version = lambda _: 1000 * max(gpu.EXTRAS)
         vars(driver).update({name: getattr(self, name) for name in dir(self) if name.startswith("cu")})
         vars(torch.cuda).update(
-            get_device_properties=lambda _: H100,
+            get_device_properties=lambda _: CARD,
             is_available=lambda: True,
             mem_get_info=lambda: (80 << 30, 80 << 30),
             synchronize=self._require_no_capture,
-            current_stream=lambda: SimpleNamespace(cuda_stream=int(bool(self._captured))),
+            current_stream=lambda: SimpleNamespace(cuda_stream=int(bool(Graph.capturing))),
             Stream=object,
             stream=nullcontext,
             Event=Event,
             CUDAGraph=Graph,
-            graph=self._capturing,
         )
         self._library.impl("mm.dtype_out", _multiply, "CPU")
         self._library.impl("_scaled_dot_product_flash_attention", _flash_attention, "CPU")
 
     def _noting_cubin(self, name, ptx, architecture):
-        self._ptx_by_cubin[cubin := self._cached_cubin(name, ptx, architecture)] = ptx
+        self._ptx_by_cubin[cubin := self._cached_cubin(name, ptx, architecture)] = toolchain.adapted(ptx, architecture)
         return cubin
 
     def _zeros(self, *shape, dtype=torch.float32):
@@ -98,13 +117,7 @@ class Gpu:
         return tensor
 
     def _require_no_capture(self):
-        assert not self._captured, "that would spoil the graph that is being captured"
-
-    @contextmanager
-    def _capturing(self, graph, capture_error_mode):
-        self._captured = graph
-        yield
-        self._captured = None
+        assert not Graph.capturing, "that would spoil the graph that is being captured"
 
     def cuModuleLoadData(self, cubin):
         assert cubin.startswith(b"\x7fELF")
@@ -122,19 +135,19 @@ class Gpu:
 
     def cuFuncSetAttribute(self, module, attribute, value):
         if attribute == _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
-            assert module.static_bytes + value <= H100.shared_memory_per_block_optin
+            assert module.static_bytes + value <= CARD.shared_memory_per_block_optin
             module.dynamic_bytes = value
         return (SUCCESS,)
 
     def cuLaunchKernelEx(self, config, module, parameters, extra):
         values, types = parameters
         assert [_PARAMETER_TYPES[kind][0] for kind in types] == list(module.parameters.values())
-        assert config.sharedMemBytes <= module.dynamic_bytes and int(config.hStream) == bool(self._captured)
+        assert config.sharedMemBytes <= module.dynamic_bytes and int(config.hStream) == bool(Graph.capturing)
         arguments = [_PARAMETER_TYPES[kind][1](kind(v).value or 0) for v, kind in zip(values, types, strict=True)]
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         launch = partial(Launch, module, grid, config.blockDimX, config.sharedMemBytes, arguments, self._allocations)
-        if self._captured:
-            self._captured.launches.append(lambda: launch().run())
+        if Graph.capturing:
+            Graph.capturing.launches.append(lambda: launch().run())
         else:
             launch().run()
         return (SUCCESS,)

@@ -70,6 +70,8 @@ def _elementwise(function, modifiers, out, *operands):
 
 
 def _mov(modifiers, halves, word):
+    if isinstance(word, list):
+        return _computing(lambda a, b: b.astype(U32) << 16 | a, halves, word, [TYPES["b16"]] * 2)
     read = _reader(word, U32)
 
     def split(launch):
@@ -232,7 +234,7 @@ def _cp(modifiers, target, source, size, read_size):
 
 def _atom(modifiers, out, address, value):
     space, operation, kind = modifiers
-    assert operation == "add"
+    combine = {"add": np.add, "max": np.maximum}[operation]
     locate, read = _address(address), _columns(value, TYPES[kind])
 
     def add(launch):
@@ -244,7 +246,7 @@ def _atom(modifiers, out, address, value):
         while len(threads):
             places, first = np.unique(indexes, return_index=True)
             before[threads[first]] = memory[places]
-            memory[places] += amounts[threads[first]]
+            memory[places] = combine(memory[places], amounts[threads[first]])
             threads, indexes = np.delete(threads, first), np.delete(indexes, first)
         launch.set(out, before)
 
@@ -290,7 +292,11 @@ def _ldmatrix(modifiers, outs, address):
 
 
 def _mma(modifiers, outs, a, b, c):
-    assert modifiers[2:5] == ["m16n8k16", "row", "col"]
+    assert modifiers[3:5] == ["row", "col"]
+    if modifiers[2] == "m16n8k8":  # its fragments are those of the first eight columns of the larger shape
+        a, b = [*a, "0", "0"], [b, "0"]
+    else:
+        assert modifiers[2] == "m16n8k16"
     read_a, read_b, read_c = _columns(a, U32), _columns(b, U32), _columns(c, F32)
     a_order, b_order = np.argsort(_A_PLACES, None), np.argsort(_B_PLACES, None)
 

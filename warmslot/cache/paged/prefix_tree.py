@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
+from warmslot.kernels.interface import QueuedBlob
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import Source
 
@@ -21,7 +22,7 @@ class PageNode:
     parent: "PageNode | None"
     depth: int  # its number among a sequence's pages, from 1
     page: int | None = None
-    blob: bytes | None = None
+    blob: bytes | QueuedBlob | None = None
     holders: int = 0  # regions that list it
     children_on_device: int = 0
     last_step: int = 0  # the last step that may read it

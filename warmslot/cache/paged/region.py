@@ -90,7 +90,7 @@ class Region:
         return shared_tokens(self.next_page_tokens(self.exact_tokens), packed)
 
     def missing_pages(self, length: int) -> int:
-        return max(0, pages_for(length) - len(self.pages))
+        return 0 if length <= len(self.pages) * PAGE_TOKENS else pages_for(length) - len(self.pages)
 
     def reserve(self, length: int) -> None:
         self.pages += self.cache.pool.take(self.missing_pages(length))
@@ -122,8 +122,7 @@ class Region:
 
     def seal(self) -> None:
         """Publishes its full pages. A page that is cached already is exchanged for the cached one."""
-        while self.sealed_tokens + PAGE_TOKENS <= self.exact_tokens:
-            index = len(self.sealed)
+        while (end := ((index := len(self.sealed)) + 1) * PAGE_TOKENS) <= self.length and end <= self.exact_limit:
             self.pages[index] = self._hold(self._seal_next_page())
 
     def truncate(self, length: int) -> None:

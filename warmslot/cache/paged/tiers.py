@@ -10,7 +10,7 @@ from warmslot.cache.hashes import PageKey
 from warmslot.cache.messages import IndexChanges, IndexedCheckpoint, Tier
 from warmslot.cache.paged.pool import PagePool
 from warmslot.cache.paged.prefix_tree import PageNode, PrefixTree
-from warmslot.kernels.interface import KvBlob, ModelRunner
+from warmslot.kernels.interface import KvBlob, ModelRunner, QueuedBlob, arrived
 from warmslot.kernels.paging import PAGE_TOKENS
 
 DOUBLINGS_PER_TURNOVER = 10
@@ -86,7 +86,11 @@ class PageCache:
     def rows(self, node: PageNode, count: int) -> bytes | None:
         if node.page is not None:
             return self.runner.read_rows(node.page, count)
-        return node.blob and node.blob[: count * self.token_bytes]
+        return bytes(self.rows_in_ram(node, count)) if node.blob else None
+
+    def rows_in_ram(self, node: PageNode, count: int) -> KvBlob:
+        """It waits if the page has only just been evicted."""
+        return arrived(node.blob or b"")[: count * self.token_bytes]
 
     def touch(self, nodes: Iterable[PageNode]) -> None:
         for node in nodes:
@@ -156,13 +160,13 @@ class PageCache:
         node = self._device_eviction.first()
         if spared:
             self._rank(spared)
-        if node is None:
+        if node is None or node.page is None:
             return False
         if self.ram_limit_bytes == 0 and not self._is_swapping:
             self.before_loss(node)
             self._drop(node)
         else:
-            blob = self.rows(node, node.count)
+            blob = self.runner.queue_read(node.page, node.count)
             self._free_page(node)
             self._set_tier(node, blob=blob)
             self._trim_ram()
@@ -214,7 +218,7 @@ class PageCache:
         self._set_tier(node)
         self.after_removal(node)
 
-    def _set_tier(self, node: PageNode, page: int | None = None, blob: bytes | None = None) -> None:
+    def _set_tier(self, node: PageNode, page: int | None = None, blob: bytes | QueuedBlob | None = None) -> None:
         """Every change of tier goes through here, so that the counts, the ranks and the index follow it."""
         arrivals = (page is not None) - (node.page is not None)
         self.device_pages += arrivals

@@ -111,7 +111,7 @@ class PageCopier:
         if page is not None:
             cache.runner.copy_page(page, region.pages[index])
         elif isinstance(source, PageNode) and source.blob:
-            cache.runner.write_rows(region.pages[index], 0, memoryview(source.blob)[: count * cache.token_bytes])
+            cache.runner.write_rows(region.pages[index], 0, cache.rows_in_ram(source, count))
         region.length = start + count
         region.seal()
         self._copied_bytes += PAGE_TOKENS * cache.token_bytes

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from warmslot.kernels.interface import MAX_STEP_DRAFTS
-from warmslot.kernels.sampler_io import LOGIT_LIMIT, NO_EDITS, Edits
+from warmslot.kernels.sampler_io import LOGIT_LIMIT, NO_EDITS, Dry, Edits, Mask, Penalties, as_float32, mask_of
 from warmslot.requests import SamplingParams
 
 Tokens = NDArray[np.int32]
+
+MOST_COMPARISONS = 1 << 24
+"""A device finds repeats by comparing, which takes a window times the longest repeat. Beyond this, the host does it."""
 
 
 class TokenHistory:
@@ -40,19 +43,36 @@ def _window(history: Tokens, last_n: int) -> Tokens:
     return history[-last_n:] if last_n > 0 else history
 
 
+def _seen_window(history: Tokens, last_n: int) -> Tokens:
+    """Returns what the window has of the history once another token has been added."""
+    return history[max(0, len(history) + 1 - last_n) :] if last_n > 0 else history
+
+
+def window_size(length: int, last_n: int) -> int:
+    return min(length, last_n) if last_n > 0 else length
+
+
+def unseen_penalties(history: Tokens, sampling: SamplingParams) -> Penalties:
+    window = _seen_window(history, sampling.repeat_last_n)
+    return Penalties(window, as_float32(sampling.frequency_penalty), as_float32(sampling.presence_penalty))
+
+
 def window_penalties(history: Tokens, sampling: SamplingParams) -> Edits:
     """Returns the penalties of every token in the window. The device applies `repeat_penalty` to those listed."""
     tokens, counts = np.unique(_window(history, sampling.repeat_last_n), return_counts=True)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return as_edits(tokens, counts * -float(sampling.frequency_penalty) - sampling.presence_penalty)
+    frequency, presence = as_float32(sampling.frequency_penalty), as_float32(sampling.presence_penalty)
+    return as_edits(tokens, counts.astype(np.float32) * -frequency - presence)
 
 
 class DrySampler:
     """Penalises each token that would extend a repeat of the history's end. A step takes time linear in the window."""
 
-    def __init__(self, sampling: SamplingParams, breakers: Iterable[tuple[int, ...]]) -> None:
+    def __init__(self, sampling: SamplingParams, breakers: Iterable[tuple[int, ...]], vocab_size: int) -> None:
         self._sampling = sampling
-        self._breakers = _Breakers(breakers)
+        self._breakers = _Breakers(breakers, vocab_size)
+        self._multiplier, self._base = as_float32(sampling.dry_multiplier), as_float32(sampling.dry_base)
+        self._squares = _squares(self._base)
+        self._powers = np.ones(1, np.float32)
         self._matches = np.empty(0, np.int32)  # [d]: how many last tokens repeat those `d` positions earlier
         self._seen_tokens = 0
 
@@ -74,9 +94,29 @@ class DrySampler:
         lengths = np.minimum(self._matches[distances], longest)
         tokens, lengths = _longest_by_token(backwards[distances - 1], lengths)
         penalised = ~self._breakers.are_whole(tokens)
-        with np.errstate(over="ignore"):
-            amounts = -sampling.dry_multiplier * float(sampling.dry_base) ** (lengths[penalised] - allowed)
-        return as_edits(tokens[penalised], amounts)
+        exponents = np.minimum(lengths[penalised] - allowed, self._highest_exponent)
+        with np.errstate(over="ignore", invalid="ignore"):
+            while len(self._powers) <= exponents.max(initial=0):
+                square = self._squares[len(self._powers).bit_length() - 1]
+                self._powers = np.append(self._powers, self._powers * square)
+            return as_edits(tokens[penalised], -np.float32(self._multiplier) * self._powers[exponents])
+
+    @property
+    def _highest_exponent(self) -> int:
+        """No higher one gives another power."""
+        return 1 << len(self._squares) >> 1
+
+    def suits_device(self, window_tokens: int) -> bool:
+        longest = max(self._sampling.dry_allowed_length, 0) + self._highest_exponent
+        return window_tokens * min(window_tokens, longest) <= MOST_COMPARISONS
+
+    def unseen(self, history: Tokens) -> Dry:
+        """Describes the penalties after one more token, whichever that is."""
+        window, breakers = _seen_window(history, self._sampling.dry_penalty_last_n), self._breakers
+        allowed = min(max(self._sampling.dry_allowed_length, 0), len(window) + 1)
+        longest = min(breakers.tokens_since_last(history, len(window)) + 1, allowed + self._highest_exponent)
+        endings = breakers.endings(history, len(window))
+        return Dry(window, self._multiplier, self._base, allowed, longest, breakers.whole, endings)
 
     def _update_matches(self, history: Tokens) -> None:
         last_n = self._sampling.dry_penalty_last_n
@@ -91,6 +131,15 @@ class DrySampler:
         else:
             self._matches = _self_overlaps(_window(history, last_n)[::-1])
         self._seen_tokens = len(history)
+
+
+def _squares(base: float) -> list[np.float32]:
+    """Squares the base again and again in float32, up to infinity. A base of 1 needs no squares."""
+    squares = [np.float32(base)] if np.float32(base) > 1 else []
+    with np.errstate(over="ignore"):
+        while squares and np.isfinite(squares[-1]):
+            squares.append(squares[-1] * squares[-1])
+    return squares
 
 
 def _self_overlaps(tokens: Tokens) -> NDArray[np.int32]:
@@ -118,22 +167,34 @@ def _longest_by_token(tokens: Tokens, lengths: NDArray[np.int32]) -> tuple[Token
 class _Breakers:
     """Tracks the last of DRY's sequence breakers in the history. No repeat reaches across a breaker."""
 
-    def __init__(self, breakers: Iterable[tuple[int, ...]]) -> None:
+    def __init__(self, breakers: Iterable[tuple[int, ...]], vocab_size: int) -> None:
         self._sequences = {tuple(breaker) for breaker in breakers if breaker}
         self._lengths_by_head: defaultdict[int, set[int]] = defaultdict(set)
+        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # by the tokens before them
         for sequence in self._sequences:
             self._lengths_by_head[sequence[0]].add(len(sequence))
+            if 0 <= sequence[-1] < vocab_size:
+                self._endings[sequence[:-1]].append(sequence[-1])
+        self._vocab_size, self.whole = vocab_size, mask_of(self._endings[()], vocab_size)
         self._longest = max(map(len, self._sequences), default=0)
         self._last = (-1, -1)  # the start and end of the last breaker
         self._seen_tokens = 0
 
     def are_whole(self, tokens: Tokens) -> NDArray[np.bool_]:
         """Returns for each token whether it is a breaker by itself."""
-        return np.array([(token,) in self._sequences for token in tokens.tolist()], np.bool_)
+        return self.whole[tokens >> 5] >> (tokens & 31) & 1 != 0
+
+    def endings(self, history: Tokens, window_tokens: int) -> Mask | None:
+        """Returns the tokens that would complete a new last breaker. `tokens_since_last` must have seen the history."""
+        first = max(len(history) - min(window_tokens, self._longest - 1), self._last[0])
+        recent = tuple(history[first:].tolist())
+        tokens = [token for start in range(len(recent)) for token in self._endings.get(recent[start:], ())]
+        return mask_of(tokens, self._vocab_size) if tokens else None
 
     def tokens_since_last(self, history: Tokens, window_tokens: int) -> int:
         window_start = len(history) - window_tokens
-        unsettled = max(window_start, self._seen_tokens - self._longest)  # a breaker from here on may have just ended
+        # A breaker from here on may have just ended. The next call may have the same history, and a token more of it.
+        unsettled = max(0, window_start - 1, self._seen_tokens - self._longest)
         self._seen_tokens = len(history)
         recent = history[unsettled:].tolist()
         for start in reversed(range(len(recent))):

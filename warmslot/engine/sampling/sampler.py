@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmslot.engine.sampling.repetition import DrySampler, TokenHistory, Tokens, as_edits, window_penalties
+from warmslot.engine.sampling.repetition import (
+    DrySampler,
+    TokenHistory,
+    Tokens,
+    as_edits,
+    unseen_penalties,
+    window_penalties,
+    window_size,
+)
 from warmslot.kernels.sampler_io import (
     MAX_STEPS,
     NO_EDITS,
@@ -16,7 +24,11 @@ from warmslot.kernels.sampler_io import (
     SamplerOutput,
     SamplerParams,
     Step,
+    Unseen,
+    adapted_target,
+    longest_window,
     mask_of,
+    next_mu,
 )
 from warmslot.requests import MAX_TOP_LOGPROBS, EngineRequest, SamplingParams
 
@@ -42,22 +54,40 @@ class RequestSampler:
         bans = self._bias.tokens[self._bias.amounts == -math.inf]
         self._unbanned = ~mask_of(bans, vocab_size) if request.is_guided and len(bans) else None
         self._penalizes = Step.PENALTIES in steps
-        self._dry = DrySampler(request.sampling, request.dry_breakers) if Step.DRY in steps else None
+        self._dry = DrySampler(request.sampling, request.dry_breakers, vocab_size) if Step.DRY in steps else None
         self._history = TokenHistory()
         self._adapts = Step.ADAPTIVE_P in steps
         first_state = request.sampling.adaptive_target if self._adapts else 2 * request.sampling.mirostat_tau
         self.state = first_state if request.sampler_state is None else request.sampler_state
         self.supports_drafts = not (request.sampling.mirostat or self._adapts)  # these two need each draw's result
-        self.needs_last_token = bool(self._penalizes or self._dry or not self.supports_drafts)
+        self.looks_back = bool(self._penalizes or self._dry or not self.supports_drafts)
+        self._longest_window = longest_window(vocab_size)
 
-    def draw(self, tokens: list[int], unseen_tokens: int = 0, mask: Mask | None = None) -> SamplerInput:
+    def draw(self, tokens: list[int], mask: Mask | None = None) -> SamplerInput:
         """Returns the input for the draw after `tokens`, the prompt and reply so far, which may only grow.
 
-        `unseen_tokens` more may be in flight on the device, unless the sampler `needs_last_token`. If the logit bias
-        bans every token that the grammar's mask allows, the mask wins.
+        If the logit bias bans every token that the grammar's mask allows, the mask wins.
         """
         history = self._history.of(tokens) if self._penalizes or self._dry else None
-        return self._draw(history, len(tokens) + unseen_tokens, self._dry, mask)
+        return self._draw(history, len(tokens), self._dry, mask)
+
+    def can_draw_ahead(self, length: int) -> bool:
+        """Whether the device can look back on a history of this length by itself."""
+        if self._penalizes and window_size(length, self._sampling.repeat_last_n) > self._longest_window:
+            return False
+        if not self._dry:
+            return True
+        window_tokens = window_size(length, self._sampling.dry_penalty_last_n)
+        return window_tokens <= self._longest_window and self._dry.suits_device(window_tokens)
+
+    def draw_ahead(self, tokens: list[int], draw_index: int, mask: Mask | None = None) -> SamplerInput:
+        """Returns the input for the draw after `tokens` and one more, which has that index in the step in flight."""
+        unseen = None
+        if self.looks_back:
+            history = self._history.of(tokens)
+            penalties = unseen_penalties(history, self._sampling) if self._penalizes else None
+            unseen = Unseen(draw_index, penalties, self._dry.unseen(history) if self._dry else None)
+        return self._draw(None, len(tokens) + 1, None, mask, unseen)
 
     def draft_draws(self, tokens: list[int], draft: list[int], masks: Sequence[Mask | None]) -> list[SamplerInput]:
         """Returns what `draw` would return after each token of the draft, without changing any state."""
@@ -66,24 +96,25 @@ class RequestSampler:
         return [self._draw(history, end, dry, mask) for end, mask in zip(ends, masks, strict=True)]
 
     def accept(self, drawn: SamplerOutput) -> None:
-        if self._sampling.mirostat:
-            self.state -= self._sampling.mirostat_eta * (drawn.surprise - self._sampling.mirostat_tau)
-        elif self._adapts:
-            decay = min(self._sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY)
-            self.state = decay * self.state + (1 - decay) * 2.0**-drawn.surprise
+        if not self.supports_drafts:
+            self.state = next_mu(self._params, self.state, drawn)
 
-    def _draw(self, history: Tokens | None, position: int, dry: DrySampler | None, mask: Mask | None) -> SamplerInput:
+    def _draw(
+        self,
+        history: Tokens | None,
+        position: int,
+        dry: DrySampler | None,
+        mask: Mask | None,
+        unseen: Unseen | None = None,
+    ) -> SamplerInput:
         penalties = repeats = NO_EDITS
         if history is not None:
             penalties = window_penalties(history[:position], self._sampling) if self._penalizes else NO_EDITS
             repeats = dry.penalties(history[:position]) if dry else NO_EDITS
         is_overruled = mask is not None and self._unbanned is not None and not np.count_nonzero(mask & self._unbanned)
         bias = NO_EDITS if is_overruled else self._bias
-        edits = bias, penalties, repeats
-        if self._adapts:  # adaptive_p aims as far above the target as the average has fallen below it
-            adapted_target = min(1.0, max(0.0, 2 * self._sampling.adaptive_target - self.state))
-            return SamplerInput(self._params, position, edits, mask=mask, adapted_target=adapted_target)
-        return SamplerInput(self._params, position, edits, self.state, mask)
+        target = adapted_target(self._params, self.state) if self._adapts else 0.0
+        return SamplerInput(self._params, position, (bias, penalties, repeats), self.state, mask, target, unseen)
 
 
 def _bias(request: EngineRequest, vocab_size: int) -> Edits:
@@ -132,6 +163,9 @@ def _steps(sampling: SamplingParams) -> tuple[Step, ...]:
 
 def _params(request: EngineRequest, steps: tuple[Step, ...], vocab_size: int) -> SamplerParams:
     sampling = request.sampling
+    state_rate, state_target = (sampling.mirostat_eta, sampling.mirostat_tau) if sampling.mirostat else (0.0, 0.0)
+    if Step.ADAPTIVE_P in steps:
+        state_rate, state_target = 1 - min(sampling.adaptive_decay, _MAX_ADAPTIVE_DECAY), sampling.adaptive_target
     return SamplerParams(
         steps=steps,
         seed=sampling.seed % 2**64,
@@ -149,4 +183,6 @@ def _params(request: EngineRequest, steps: tuple[Step, ...], vocab_size: int) ->
         min_keep=max(1, min(sampling.min_keep, vocab_size)),
         top_logprobs=-1 if request.top_logprobs is None else min(request.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
         post_sampling=request.post_sampling,
+        state_rate=state_rate,
+        state_target=state_target,
     )
