@@ -44,6 +44,7 @@ class Sizes(NamedTuple):
     kv_formats: tuple[KvFormat, ...] = (KvFormat.of("q8_0", "q8_0"), KvFormat.of("kvarn4", "kvarn4", 1024))
     draft_tokens: int = 3
     mixture_type: WeightType = "q4_k"
+    tuning_s: float = 20
 
 
 TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._replace(
@@ -51,6 +52,7 @@ TOY = Sizes(llama(1, 32, 32, 1, 1, 32, 32), 2, 1, 2, 3, 1, 3, 4, 1 << 16, 1)._re
     mixture=with_experts(llama(1, 32, 0, 1, 1, 32, 32), MoeSpec(2, 1, 32)),
     kv_formats=(KvFormat.of("q8_0", "q4_0", 1),),
     draft_tokens=1,
+    tuning_s=1,
     mixture_type="q4_1",  # its rows are too short for a superblock
 )
 
@@ -67,12 +69,14 @@ class Row(NamedTuple):
         return f"| {self.work} | {self.measured} | {self.ratio:.2f} of {self.peer} | {self.target:g} | {verdict} |"
 
 
-def decode_rate(driver: Driver, sizes: Sizes, streams: int) -> float:
+def decode_rate(driver: Driver, sizes: Sizes, streams: int, presence_penalty: float = 0) -> float:
     """Returns all streams' tokens/s from the step in which the last began to reply. The host's work counts."""
     rates = []
     for _ in range(sizes.repeats + 1):
         for slot_id in range(streams):
-            driver.begin(slot_id, random_prompt(sizes.model, sizes.prompt_tokens, slot_id), -1)
+            driver.begin(
+                slot_id, random_prompt(sizes.model, sizes.prompt_tokens, slot_id), -1, presence_penalty=presence_penalty
+            )
         while sum(output.token is not None for output in driver.engine.step()) < streams:
             pass
         started_at = time.perf_counter()
@@ -173,15 +177,19 @@ def model_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
         work = f"Prefill of {sizes.prefill_tokens:,} tokens, {name}"
         return Row(work, f"{rate:,.0f} tokens/s", rate / eager_prefill, peer, target)
 
-    for kind, name, share in ("bf16", "bf16", 0.75), ("q4_0", "Q4_0", 0.6):
+    for kind, name, share in ("bf16", "bf16", 0.8), ("q4_0", "Q4_0", 0.8):
         weights = random_weights(sizes.model, kind)
-        with driving(weights, limits) as driver:
+        with driving(weights, limits, tuning_s=sizes.tuning_s) as driver:
             one, many = decode_rate(driver, sizes, 1), decode_rate(driver, sizes, sizes.streams)
             work, measured = f"One stream, {name}", f"{one:,.1f} tokens/s"
             yield Row(work, measured, one * bytes_per_token(weights, sizes) / bandwidth, "copy bandwidth", share)
             if kind == "bf16":
                 yield Row(work, measured, one / eager_decode, f"eager torch ({eager_decode:,.1f} tokens/s)", 1.5)
             yield Row(f"{sizes.streams} streams, {name}", f"{many:,.0f} tokens/s", many / one, "one stream", 20)
+            if kind == "q4_0":
+                rate = decode_rate(driver, sizes, sizes.streams, presence_penalty=1.5)
+                work = f"{sizes.streams} streams with a presence penalty, {name}"
+                yield Row(work, f"{rate:,.0f} tokens/s", rate / many, "the speed without", 0.95)
             yield prefill_row(driver, name, 0.5)
         with driving(weights, limits, fast_prefill=True) as driver:
             yield prefill_row(driver, f"{name}, --fast-prefill", 0.85)
@@ -196,7 +204,7 @@ def family_rows(sizes: Sizes, bandwidth: float) -> Iterator[Row]:
     for name, spec, kind in families:
         weights, states = random_weights(spec, kind), int(kv_shape(spec).has_state)
         limits = EngineLimits(sizes.batch_tokens, 1, context_tokens, pages_for(context_tokens), states)
-        with driving(weights, limits) as driver:
+        with driving(weights, limits, tuning_s=sizes.tuning_s) as driver:
             rate = decode_rate(driver, sizes._replace(model=spec), 1)
         ratio = rate * bytes_per_token(weights, sizes) / bandwidth
         yield Row(f"One stream, {name}", f"{rate:,.1f} tokens/s", ratio, "copy bandwidth", 0.5)

@@ -53,7 +53,7 @@ def test_every_part_runs_with_only_the_listed_packages(python, tmp_path):
     status, output = python("benchmarks.gpu_check", "--toy", "--logs", tmp_path, **variables)
     assert status == 0, output
     assert sorted(re.findall(r"== (\w+): passed", output)) == ["benchmark", "doctor", "reuse", "tests"]
-    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 15
+    assert len(re.findall(r"(?m)\| (met|missed) \|$", output)) == 16
     assert (tmp_path / "reuse.log").read_text().count("ok  ") == 4
 
 
@@ -68,6 +68,11 @@ def test_every_part_runs_with_only_the_listed_packages(python, tmp_path):
 def test_a_part_that_fails_hangs_or_cannot_start_is_a_failure(command, fault, tmp_path, capsys):
     assert not gpu_check.run(gpu_check.Part("it", command, 1 if "done" in fault else 60), tmp_path, toy=True)
     assert re.match(f"== it: FAILED, {fault}", capsys.readouterr().out)
+
+
+def test_the_hosts_time_is_measured_against_a_stand_in_for_the_driver(python):
+    status, output = python("benchmarks.gpu_host", "-r", 1)
+    assert status == 0 and len(re.findall(r"(?m)\| \d+\.\d+ \|$", output)) == 9, output
 
 
 @pytest.mark.parametrize("context_tokens", gpu_reuse.CONTEXTS)
