@@ -15,7 +15,7 @@ import torch
 
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill, rows
-from warmslot.kernels.cuda.attention import paged, rope
+from warmslot.kernels.cuda.attention import launching, paged, rope
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
 from warmslot.kernels.cuda.kv_quant.pool import QuantisedPool
@@ -102,7 +102,7 @@ class Lowering:
         self.moe_ops: list[ops.Experts] = []
         self.host: HostExperts | None = None  # set by the runner if any experts are offloaded to the CPU
         self.products: list[tuple[ops.Matmul, plans.Product]] = []
-        self.attentions: dict[str, tuple[ops.Attention, paged.AttentionKernel]] = {}  # by the name of their choice
+        self.attentions: dict[str, tuple[ops.Attention, launching.AttentionKernel]] = {}  # by the name of their choice
         self._launches: list[_Emitted] = []
         self._hidden_launches: list[_Emitted] = []
         self.loaded = Step(0, 0, 0, 0)  # the last step, without padding
@@ -421,13 +421,13 @@ class Lowering:
         qkv, out = storage.rows(op.qkv), self._output(op.out, later)
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
-        queries = paged.queries_of(qkv, self._group(op), keys.head_size, op.is_two_way)
-        kernel_of = quantised.attention_kernel if quantised else partial(paged.f16_kernel, keys.head_size)
+        queries = launching.queries_of(qkv, self._group(op), keys.head_size, op.is_two_way)
+        kernel_of = quantised.attention_kernel if quantised else partial(launching.f16_kernel, keys.head_size)
         decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
         names = [f"{each.kernel.name}, {op.heads} heads on {keys.kv_heads}" for each in (decode, prefill)]
         self.attentions |= {names[DECODE]: (op, decode), names[PREFILL]: (op, prefill)}
 
-        def plan(kind: int) -> paged.Plan:
+        def plan(kind: int) -> launching.Plan:
             return tuned_or_first(self.choices, names[kind], (decode, prefill)[kind].plans())
 
         sinks = None if op.sinks is None else storage.vector(op.sinks)
@@ -448,7 +448,7 @@ class Lowering:
             where = {"work": inputs.work, "queries": queries, "partials": partials, "out": attended}
             if step.decode_items:
                 decode.launch(plan(DECODE), step.decode_items, keys, **where)
-                paged.merge(count, inputs.rows, partials, op.heads, keys, attended)
+                launching.merge(count, inputs.rows, partials, op.heads, keys, attended)
             sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
             is_causal = not (op.is_two_way and any(chunk.two_way_end for chunk in step.prefill_chunks))
             if suits_torch and self._uses_torch(step, count) and sees_all and is_causal:

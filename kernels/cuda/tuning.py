@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.cuda.attention.paged import AttentionKernel
+from warmslot.kernels.cuda.attention.launching import AttentionKernel
 from warmslot.kernels.cuda.lowering import Lowering
 from warmslot.kernels.cuda.matmul.plans import FEW_TOKENS, Product, batch_sizes
 from warmslot.kernels.cuda.runtime import device

@@ -9,17 +9,18 @@ from benchmarks.gpu_models import llama, random_weights
 from tests.cuda.parts import CUDA
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import tuning
-from warmslot.kernels.cuda.attention import paged
+from warmslot.kernels.cuda.attention import launching, paged
 from warmslot.kernels.cuda.attention.tiles import HEAD_CLASSES
 from warmslot.kernels.cuda.kv_quant import attention as quantised
 from warmslot.kernels.cuda.lowering import Lowering
 from warmslot.kernels.cuda.matmul import plans
 from warmslot.kernels.cuda.runner import CudaRunner
-from warmslot.kernels.cuda.runtime import device, step_inputs, switches
+from warmslot.kernels.cuda.runtime import device, primitives, step_inputs, switches
 from warmslot.kernels.cuda.runtime.choices import Choice
 from warmslot.kernels.cuda.runtime.compiler import SIMULATED
 from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.layouts import LAYOUTS
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.kernels.reference.comparisons import decoder, operations
@@ -92,7 +93,7 @@ def test_attention_has_the_same_bits_in_both_kernels_under_every_plan(roomy, mon
     )
     for kind in DECODE, PREFILL:
         monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", 0 if kind == PREFILL else 64)
-        kernel = paged.f16_kernel(size, kind)
+        kernel = launching.f16_kernel(size, kind)
         for plan in kernel.plans()[:: 1 + (kind == DECODE)]:
             choices = {f"{kernel.kernel.name}, 7 heads on 1": Choice(plan, 0, 0)}
             with closing(CudaRunner(op_list, kv, EngineLimits(10, 1, 128, 2), choices=choices)) as runner:
@@ -104,14 +105,29 @@ def test_attention_has_the_same_bits_in_both_kernels_under_every_plan(roomy, mon
     assert len(found) >= 2 + 2 * SIMULATED and len(set(found)) == 1
 
 
+@pytest.mark.skipif(not SIMULATED, reason="it counts calls of the simulator's mma")
+@pytest.mark.parametrize("size", [256, 512])
+@pytest.mark.parametrize("most_decoded", [0, 64], ids=["prefill", "decode"])
+def test_no_product_of_a_wide_head_is_computed_twice(monkeypatch, size, most_decoded):
+    """One token has 128 queries and 64 keys. An mma takes 16 queries, 8 keys and 16 channels, of scores or values."""
+    calls, mma = [], primitives.mma_f16
+    monkeypatch.setattr(primitives, "mma_f16", lambda *operands: calls.append(None) or mma(*operands))
+    monkeypatch.setattr(step_inputs, "MAX_DECODE_TOKENS", most_decoded)
+    qkv, out = ops.Buffer(130 * size), ops.Buffer(128 * size)
+    op_list, kv = [ops.Attention(qkv, 0, 128, out)], KvShape.uniform(1, 1, size)
+    with closing(CudaRunner(op_list, kv, EngineLimits(1, 1, 64, 1))) as runner:
+        runner.run([SequenceChunk([0], 63, [0])])
+    assert len(calls) == 2 * (128 // 16) * (64 // 8) * (size // 16)
+
+
 @pytest.mark.parametrize("heads", HEAD_CLASSES, ids=str)
 def test_attention_fits_64_kb_and_decodes_with_eight_warps_in_99(card, heads):
     card(128, 99)
-    assert paged.f16_kernel(heads.size, DECODE).plans()[0].resident * paged.BLOCK_WARPS[DECODE] >= 8
-    assert paged.f16_kernel(heads.size, PREFILL).plans()[0].buffers == 2
+    assert launching.f16_kernel(heads.size, DECODE).plans()[0].resident * paged.BLOCK_WARPS[DECODE] >= 8
+    assert launching.f16_kernel(heads.size, PREFILL).plans()[0].buffers == 2
     for kind in DECODE, PREFILL:
         widest = [quantised.variant(heads, kind, each, each, "f16") for each in ("q8_0", "kvarn8")]
-        assert max(each.kernel.shared_bytes for each in [paged.f16_kernel(heads.size, kind), *widest]) <= 64 << 10
+        assert max(each.kernel.shared_bytes for each in [launching.f16_kernel(heads.size, kind), *widest]) <= 64 << 10
 
 
 def products_of_8b(choices):

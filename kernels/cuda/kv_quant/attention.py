@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from warmslot.kernels.cuda.attention.launching import AttentionKernel
 from warmslot.kernels.cuda.attention.paged import (
     BLOCK_WARPS,
-    AttentionKernel,
     Partials,
     Queries,
     finisher,

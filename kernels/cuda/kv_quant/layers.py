@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warmslot.kernels.cuda.attention import paged
+from warmslot.kernels.cuda.attention import launching
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.attention.tiles import Keys
 from warmslot.kernels.cuda.kv_quant import attention as quantised_attention
@@ -49,8 +49,8 @@ class QuantisedLayer:
 
         return store
 
-    def attention_kernel(self, kind: int) -> paged.AttentionKernel:
-        heads = paged.head_class(self._pages.head_size)
+    def attention_kernel(self, kind: int) -> launching.AttentionKernel:
+        heads = launching.head_class(self._pages.head_size)
         tail_type = self._format.tail_type if self._tail.tokens else None
         variant = quantised_attention.variant(heads, kind, *self._format.types, tail_type)
         more = {"pages": self._pages, "key_side": self._sides[0], "value_side": self._sides[1], "tail": self._tail}
