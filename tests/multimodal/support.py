@@ -11,8 +11,10 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image
 
+from tests.engine.rig import SteadyCosts
 from warmslot.api.pipeline.images import ImageInputs, Images
 from warmslot.api.pipeline.prompts import Prompt
+from warmslot.engine import step_budget
 from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.messages import Lease
 from warmslot.kernels.reference.runner import ReferenceRunner
@@ -76,7 +78,8 @@ class Rig:
             self.real_encode, self.encoder_cache._encoder.encode = self.encoder_cache._encoder.encode, self._encode
         limits = builder.plan_limits(model.weights, settings)
         build = (lambda ops, kv, *_, **__: ReferenceRunner(ops, kv)) if on_reference else builder.build_runner
-        with patch.object(builder, "build_runner", build):
+        steady = patch.object(step_budget, "DecodeCosts", SteadyCosts)  # or the clock decides whether drafts pay
+        with patch.object(builder, "build_runner", build), steady:
             self.engine = builder.load_engine(model.weights, limits, settings, None, self.encoder_cache)
         self.leases = {}
 
