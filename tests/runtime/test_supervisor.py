@@ -60,5 +60,5 @@ async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
     monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
     before = psutil.Process().children()
     with pytest.raises(StartupError, match="checking the GPU did not end within"):
-        await devices._preflight(None, Settings.of(stages=(PipelineStage(range(1)),)))
+        await devices._preflight(None, Settings.of(stages=(PipelineStage(range(1)),)), 0)
     assert psutil.Process().children() == before

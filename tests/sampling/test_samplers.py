@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -201,7 +202,8 @@ def test_adaptive_p_favours_probabilities_near_its_target(backend, settings, wei
 
 def test_a_negative_adaptive_target_leaves_the_default_chain_with_its_drafts():
     named = RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1, samplers=SAMPLERS, adaptive_target=-0.01)), 5)
-    assert named.draw([0]) == RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1)), 5).draw([0])
+    default = RequestSampler(EngineRequest(0, [0], SamplingParams(seed=1)), 5)
+    assert astuple(named.draw([0]).params) == astuple(default.draw([0]).params)
     assert named.supports_drafts and not named.looks_back
 
 

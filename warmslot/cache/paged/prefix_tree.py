@@ -4,11 +4,13 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
-from warmslot.kernels.interface import QueuedBlob
 from warmslot.kernels.paging import PAGE_TOKENS
+
+if TYPE_CHECKING:  # it imports numpy, which the scheduler does without
+    from warmslot.kernels.interface import QueuedBlob
 from warmslot.requests import Source
 
 _tokens_of = attrgetter("key.tokens")
@@ -22,7 +24,7 @@ class PageNode:
     parent: "PageNode | None"
     depth: int  # its number among a sequence's pages, from 1
     page: int | None = None
-    blob: bytes | QueuedBlob | None = None
+    blob: "bytes | QueuedBlob | None" = None
     holders: int = 0  # regions that list it
     children_on_device: int = 0
     last_step: int = 0  # the last step that may read it
