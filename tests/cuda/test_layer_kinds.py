@@ -167,7 +167,9 @@ def test_a_block_is_twelve_launches_because_norms_do_the_additions(monkeypatch):
         runner.run([chunk(0, 1)])
     block = Counter(rms_norm=4, matmul=4, rope_store=1, attend=1, merge_partials=1, act_and_mul=1)
     # The copies are the scaled embeddings, the last sum, which the hidden states need, and the sampled rows.
-    assert launched == sum([block] * 3, Counter(embed=1, rope_angles=3, copy_rows=3, rms_norm=1, matmul=1, soft_cap=1))
+    assert launched == sum(
+        [block] * 3, Counter(list_work=1, embed=1, rope_angles=3, copy_rows=3, rms_norm=1, matmul=1, soft_cap=1)
+    )
 
 
 @pytest.mark.parametrize("backend", [CUDA, FAST], ids=["exact", "fast-prefill"])
