@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-_OBJECTS_OF_A_STEP = 5000
-"""A step of 256 streams makes fewer objects than this, and frees them without the collector."""
 
 
 @contextmanager
@@ -28,6 +26,5 @@ def release_garbage() -> None:
     """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_OF_A_STEP)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
