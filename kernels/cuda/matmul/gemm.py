@@ -64,6 +64,7 @@ def _tiles(kind: WeightType) -> tuple[Tile, ...]:
 
 
 TILES = {kind: _tiles(kind) for kind in PACKED_TYPES}
+SMALL, MEDIUM, LARGE, WIDE = range(4)  # the indexes of a type's tiles
 
 
 class Operands(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS
-from warmslot.kernels.cuda.matmul.gemm import KERNELS, TILES, Operands, Tile
+from warmslot.kernels.cuda.matmul.gemm import KERNELS, LARGE, MEDIUM, SMALL, TILES, WIDE, Operands, Tile
 from warmslot.kernels.cuda.matmul.packing import Packed
 from warmslot.kernels.cuda.runtime import device, switches
 from warmslot.kernels.cuda.runtime.choices import Choices, tuned_or_first
@@ -21,7 +21,6 @@ BUSY_ROWS = 32768
 MOST_PARTIAL_FLOATS = 512 * BUSY_ROWS
 """A batch whose partials would be larger has one block add all splits."""
 
-SMALL, MEDIUM, LARGE, WIDE = range(4)
 FEW_TOKENS = 8, 32, 64
 _TILE_COSTS = {MEDIUM: 2.0, LARGE: 1.25, WIDE: 1.0}
 """The estimated time of one product. A smaller tile unpacks and copies more for each."""

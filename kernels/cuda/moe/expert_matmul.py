@@ -11,6 +11,8 @@ import numpy as np
 from warmslot.kernels.cuda.matmul.activations import ONE, ZEROS
 from warmslot.kernels.cuda.matmul.fragments import copy_codebook, stage_bytes
 from warmslot.kernels.cuda.matmul.gemm import (
+    LARGE,
+    SMALL,
     TILES,
     Operands,
     Tile,
@@ -55,7 +57,7 @@ def most_tiles(pairs: int, experts: int, tile_pairs: int) -> int:
 
 
 def _tile(kind: WeightType, tile_pairs: int) -> Tile:
-    return TILES[kind][0] if tile_pairs == SMALL_TILE else TILES[kind][2]
+    return TILES[kind][SMALL if tile_pairs == SMALL_TILE else LARGE]
 
 
 def _kernel(kind: WeightType, tile: Tile) -> Kernel:

@@ -160,8 +160,9 @@ class PageCache:
         node = self._device_eviction.first()
         if spared:
             self._rank(spared)
-        if node is None or node.page is None:
+        if node is None:
             return False
+        assert node.page is not None, "only pages on the device are ranked for this"
         if self.ram_limit_bytes == 0 and not self._is_swapping:
             self.before_loss(node)
             self._drop(node)
