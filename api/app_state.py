@@ -10,6 +10,7 @@ from warmslot.actors.supervision.runtime import Runtime
 from warmslot.api.monitoring.activity import Activity
 from warmslot.api.monitoring.metrics import Metrics
 from warmslot.api.monitoring.trace_file import TraceFile
+from warmslot.api.pipeline.adapters import AdapterScales
 from warmslot.api.pipeline.breakers import BreakerIndex
 from warmslot.api.pipeline.constraints import Constraints
 from warmslot.api.pipeline.images import Images
@@ -48,7 +49,11 @@ class AppState:
         self.names = settings.status.aliases or (model.name,)
         self.build = f"warmslot-{VERSION}"
         self.created = int(time.time())
-        self.encoder = PromptEncoder(model, limits.context_tokens)
+        self.context_tokens = limits.context_tokens  # the most that one prompt and its reply may have
+        if model.weights.spec.encoder:  # whose requests pack several inputs
+            self.context_tokens = min(model.weights.spec.trained_context, limits.context_tokens - 1)
+        self.encoder = PromptEncoder(model, self.context_tokens)
+        self.adapters = AdapterScales(settings.adapters, model.weights.adapters)
         vision = model.weights.vision
         self.images = Images(settings.media, model, vision, encoder_digest(vision, settings)) if vision else None
         self.default_sampling = self.overridden(

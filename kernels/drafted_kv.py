@@ -57,8 +57,8 @@ class Part(NamedTuple):
 def drafter_limits(drafter: KvShape, limits: EngineLimits) -> EngineLimits:
     """Gives each sequence one more state to draft on. A drafter without states takes drafts as ordinary tokens."""
     if not drafter.has_state:
-        return replace(limits, states=0, draft_tokens=0)
-    return replace(limits, states=limits.states + limits.sequences)
+        return replace(limits, states=0, draft_tokens=0, scored_tokens=0)
+    return replace(limits, states=limits.states + limits.sequences, scored_tokens=0)
 
 
 def row_parts(kv: KvShape, blob: KvBlob) -> list[Part]:

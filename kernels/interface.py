@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmslot.kernels.low_rank import MAX_ADAPTERS
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
@@ -27,11 +28,13 @@ class EngineLimits:
     states: int = 0  # one for each running sequence, and then the copies; 0 if the model has no state
     draft_tokens: int = 0  # the most in one chunk, up to MAX_STEP_DRAFTS
     image_room: int = 0  # the part of `batch_tokens` that is there only for an image that must be computed in one step
+    scored_tokens: int = 0  # the most prompt tokens whose logprobs one step computes
 
     @property
     def draws(self) -> int:
         """The most tokens that one step samples."""
-        return min(self.batch_tokens, self.sequences + min(self.sequences * self.draft_tokens, MAX_STEP_DRAFTS))
+        drafts = min(self.sequences * self.draft_tokens, MAX_STEP_DRAFTS)
+        return min(self.batch_tokens, self.sequences + drafts + self.scored_tokens)
 
 
 class Inserted(NamedTuple):
@@ -59,9 +62,11 @@ class SequenceChunk(NamedTuple):
     draw: SamplerInput | None = None  # how to sample the token that follows, if it is wanted
     state: int = 0  # the state to advance, which has seen just the tokens before `position` unless that is 0
     inserted: Inserted | None = None
-    coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes
+    coordinates: NDArray[np.int32] | None = None  # (tokens, 3), for RoPE with axes and for `LookUp`
     checks: Sequence[SamplerInput] = ()  # the draws that verify drafts: fewer than the tokens, none without `draw`
     two_way_end: int = 0  # if it starts in an image whose tokens see each other: that image's end, which it must reach
+    scoring: Sequence[SamplerInput] = ()  # with `draw` and without drafts: the draws of the rows just before the last
+    adapters: Sequence[float] = ()  # the scale of each LoRA adapter; those beyond its end have 0
 
     @property
     def end(self) -> int:
@@ -70,16 +75,24 @@ class SequenceChunk(NamedTuple):
     @property
     def draws(self) -> tuple[SamplerInput, ...]:
         """The draws of the chunk's last rows, in order."""
-        return (*self.checks, self.draw) if self.draw else ()
+        return (*self.scoring, *self.checks, self.draw) if self.draw else ()
 
 
 def sampled_chunks(batch: Sequence[SequenceChunk]) -> list[SequenceChunk]:
     """Cuts a batch down to the tokens that have a draw, which are the rows of a `sampled_only` buffer."""
     return [
-        SequenceChunk(each.tokens[-count:], each.end - count, each.pages, each.draw, each.state, checks=each.checks)
+        each._replace(tokens=each.tokens[-count:], position=each.end - count, inserted=None, two_way_end=0)
         for each in batch
         if (count := len(each.draws))
     ]
+
+
+def adapter_scales(batch: Sequence[SequenceChunk], sampled_only: bool) -> NDArray[np.float32]:
+    """Returns the adapters' scales for each row of a step, or for each row that has a draw."""
+    scales = np.zeros((len(batch), MAX_ADAPTERS), np.float32)
+    for own, chunk in zip(scales, batch, strict=True):
+        own[: len(chunk.adapters)] = chunk.adapters
+    return scales.repeat([len(chunk.draws if sampled_only else chunk.tokens) for chunk in batch], 0)
 
 
 KvBlob = bytes | memoryview

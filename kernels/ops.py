@@ -11,10 +11,14 @@ from typing import Literal, dataclass_transform
 import numpy as np
 from numpy.typing import NDArray
 
+from warmslot.kernels.low_rank import LowRank
 from warmslot.kernels.weights import Weight
 
 Vector = NDArray[np.float32]
 Activation = Literal["silu", "gelu_tanh"]
+
+ERFC_RATE, ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+"""Abramowitz and Stegun's 7.1.26: erfc(z) = t * polynomial(t) * exp(-z^2), with t = 1 / (1 + rate * z), within 2e-7."""
 
 UNCHOSEN_LOGIT = -1e4
 """The logit of a token that `ClusteredLogits` leaves out. It is finite, since a grammar may allow only such tokens."""
@@ -54,6 +58,31 @@ class InsertedColumns(Op):
     out: Buffer
 
 
+class LookUp(Op):
+    """out = the table's row that one of the token's coordinates names, such as the embedding of its position."""
+
+    table: Vector  # (rows, width)
+    axis: int
+    out: Buffer
+
+
+class LayerNorm(Op):
+    """out = (x - mean) / sqrt(variance + eps) * weight + bias, for each row. `out` may be `x`."""
+
+    x: Buffer
+    weight: Vector
+    bias: Vector
+    eps: float
+    out: Buffer
+
+
+class Gelu(Op):
+    """out = x * (1 + erf(x / sqrt(2))) / 2."""
+
+    x: Buffer
+    out: Buffer
+
+
 class RmsNorm(Op):
     """Normalises each row, or each equal part of it if the weight is shorter than a row."""
 
@@ -71,6 +100,7 @@ class Matmul(Op):
     out: Buffer
     bias: Vector | None = None
     residual: bool = False
+    adapters: tuple[LowRank, ...] = ()  # in the order of their first columns
 
 
 class ActAndMul(Op):
@@ -245,6 +275,12 @@ class Attention(Op):
     sliding: bool = False  # as in RopeStore; `window` is then the KV shape's
     sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
     is_two_way: bool = False  # a token also sees the later ones before its chunk's `two_way_end`, however far they lie
+    is_symmetric: bool = False  # of those later ones, it sees only as many as its window has earlier ones
+
+    @property
+    def reach(self) -> int:
+        """The most later tokens that a token sees."""
+        return self.window - 1 if self.is_symmetric and self.window else self.is_two_way << 30
 
 
 class SelectSampled(Op):

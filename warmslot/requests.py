@@ -8,6 +8,7 @@ SAMPLERS = (*DEFAULT_SAMPLERS, "adaptive_p")
 MAX_TOP_LOGPROBS = 1024
 MAX_INT32 = 2**31 - 1
 MAX_SEED = 2**63 - 1
+MAX_ADAPTER_SCALE = 1000
 MAX_FLOAT = 1e30  # leaves float32 room for sums of such values
 
 _COUNT, _LENGTH = (0, MAX_INT32), (-1, MAX_INT32)  # a length of -1 means no limit
@@ -23,7 +24,8 @@ Source = Literal["slot", "shared", "ram", "disk", "replica"]
 SOURCES: tuple[Source, ...] = get_args(Source)
 """These say where cached tokens came from. "shared" means the device, from a sequence other than the slot's last."""
 
-Pooling = Literal["none", "mean", "cls", "last"]
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+"""With "rank", the one number of a reranker's classifier takes the place of an embedding."""
 
 
 def _option(default: float, bounds: tuple[float, float] | None, flag: str = "", help: str = "", key: str = "") -> Any:
@@ -137,6 +139,20 @@ class ImageInput(NamedTuple):
     data: bytes  # the encoder's input
 
 
+class EncoderInput(NamedTuple):
+    """One of the inputs whose tokens follow each other in the prompt of an encoder's request."""
+
+    tokens: int
+    second_tokens: int = 0  # how many of its last tokens have the second token type
+
+
+class Adapters(NamedTuple):
+    """The LoRA adapters under which a request is computed. The default is none."""
+
+    scales: tuple[float, ...] = ()  # for each of the server's adapters
+    digest: bytes = b""  # of the adapters in use and their scales; it is part of every page hash
+
+
 @dataclass(frozen=True)
 class EngineRequest:
     """One sequence to generate. An API request with `n` choices becomes `n` of these."""
@@ -148,6 +164,7 @@ class EngineRequest:
     stop_tokens: frozenset[int] = frozenset()
     dry_breakers: tuple[tuple[int, ...], ...] = ()  # `dry_sequence_breakers` as token sequences
     top_logprobs: int | None = None  # None: no logprobs at all; 0: the sampled token's alone
+    prompt_logprobs: int | None = None  # as `top_logprobs`, for the prompt's tokens; not with images or `cache_reuse`
     post_sampling: bool = False  # report the distribution that the samplers leave, not the model's
     cache_prompt: bool = True
     slot_id: int | None = None
@@ -157,7 +174,9 @@ class EngineRequest:
     context_shift: ContextShift | None = None
     grammar: Grammar | None = None
     reasoning_budget: ReasoningBudget | None = None
-    pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0 and no `cache_prompt`
+    pooling: Pooling | None = None  # asks for the prompt's embedding, with `max_tokens` 0
+    inputs: tuple[EncoderInput, ...] = ()  # an encoder gives an embedding for each
+    adapters: Adapters = Adapters()  # noqa: RUF009 (it is immutable)
     images: tuple[ImageInput, ...] = ()
     turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, after which prompts tend to branch
     max_draft_tokens: int = -1  # the longest draft, within the server's own limit; -1: that limit
@@ -193,3 +212,4 @@ class EngineOutput(NamedTuple):
     preemptions: int = 0
     losses: int = 0  # how often it lost its slot, device or scheduler; the front end fills this in
     exact_tokens: int = 0  # the tokens that precede the shifted KV, if there is any
+    scores: bytes = b""  # the prompt's logprobs, as `cache/scores.py` has them, once it has been read

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from warmslot.kernels.cuda.runtime.choices import Choice
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.requests import CacheOptions
+from warmslot.requests import CacheOptions, Pooling
 
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
@@ -37,6 +37,12 @@ class OverrideSettings:
     yarn_beta_slow: float | None = None
     yarn_beta_fast: float | None = None
     override_kv: tuple[tuple[str, bool | int | float | str], ...] = ()  # GGUF's keys, with their values
+
+
+@dataclass(frozen=True)
+class AdapterSettings:
+    loras: tuple[tuple[str, float], ...] = ()  # each adapter's path, with its scale
+    applies_loras: bool = True  # if not, all start at the scale 0
 
 
 @dataclass(frozen=True)
@@ -186,12 +192,13 @@ class RequestDefaults(CacheOptions):
     grammar: str = ""  # GBNF, for the requests that bring no constraint
     json_schema: dict[str, Any] | None = None  # a schema for those requests, in place of a grammar
     context_shift: bool = False
+    infills_suffix_first: bool = False
 
 
 @dataclass(frozen=True)
 class EmbeddingSettings:
     embeddings: bool = False  # serve embeddings even if the model was not made for them
-    pooling: Literal["none", "mean", "cls", "last"] | None = None  # None: the model's
+    pooling: Pooling | None = None  # None: the model's
     embedding_norm: int = 2
 
 
@@ -216,6 +223,7 @@ class DeviceSettings:
 
     source: SourceSettings = SourceSettings()
     overrides: OverrideSettings = OverrideSettings()
+    adapters: AdapterSettings = AdapterSettings()
     template: TemplateSettings = TemplateSettings()
     vision: VisionSettings = VisionSettings()
     hardware: HardwareSettings = HardwareSettings()

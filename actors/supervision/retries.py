@@ -167,7 +167,7 @@ class RetryTracker:
             return first._replace(request=request)
         prompt, sampler_state = unpack(first.prompt.packed) + reply, record.latest.sampler_state
         max_tokens = request.max_tokens - len(reply) if request.max_tokens > 0 else request.max_tokens
-        request = replace(request, prompt=prompt, max_tokens=max_tokens, cache_reuse=0)
+        request = replace(request, prompt=prompt, max_tokens=max_tokens, cache_reuse=0, prompt_logprobs=None)
         return self._to_queued(replace(request, replied_tokens=len(reply), sampler_state=sampler_state))
 
     def _as_if_unbroken(self, record: _Record, output: EngineOutput) -> EngineOutput:

@@ -17,13 +17,13 @@ from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
 from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
-from warmslot.cache.hashes import unpack
+from warmslot.cache.hashes import adapted, unpack
 from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.early import EarlyLoad
 from warmslot.models.spec import ModelWeights
-from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
+from warmslot.requests import Adapters, EngineOutput, EngineRequest, SamplingParams
 from warmslot.scheduler.messages import (
     ActionKind,
     QueuedRequest,
@@ -46,6 +46,7 @@ logger = logging.getLogger("warmslot.runtime")
 T = TypeVar("T")
 
 DRAIN_TIMEOUT_S = 20
+_NO_ADAPTERS = Adapters()
 
 
 async def ask_disk(work: Callable[[], T], timeout_s: int) -> T:
@@ -162,9 +163,9 @@ class Runtime:
         self._require_alive()
         return await self._unless_lost(self.supervisor.statuses())
 
-    async def cluster_stats(self, tenant: bytes | None = None) -> ClusterStats:
+    async def cluster_stats(self, tenant: bytes | None = None, adapters: Adapters = _NO_ADAPTERS) -> ClusterStats:
         """Gathers the stats of every replica and slot. Given a tenant, it also outlines their cached prefixes."""
-        namespace = None if tenant is None else self.cache_info.identity.namespace(tenant)
+        namespace = None if tenant is None else adapted(self.cache_info.identity.namespace(tenant), adapters.digest)
         supervisor, size = self.supervisor, self.limits.sequences
         found, slots, queued = await self._unless_lost(supervisor.stats(namespace)), list[SlotStatus](), 0
         with suppress(UnavailableError):  # a scheduler that is being replaced has neither slots nor a queue
@@ -180,7 +181,9 @@ class Runtime:
         done = await self._run_slot_action(slot_id, "save", tenant, path)
         return SlotTransfer(done.tokens, done.bytes)
 
-    async def restore_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
+    async def restore_slot(
+        self, slot_id: int, tenant: bytes, path: Path, adapters: Adapters = _NO_ADAPTERS
+    ) -> SlotTransfer:
         """Runs a request that only reads the file's tokens, so whatever the file's pages do not give is computed."""
         file = await ask_disk(lambda: SlotFile(path), self.settings.hardware.device_timeout_s)
         tokens, cache_info = unpack(file.tokens), self.cache_info
@@ -197,7 +200,13 @@ class Runtime:
             raise InvalidRequestError(f"{summary}: it has tokens outside the vocabulary")
         else:
             request = EngineRequest(
-                self.new_request_id(), tokens, SamplingParams(seed=0), max_tokens=0, slot_id=slot_id, tenant=tenant
+                self.new_request_id(),
+                tokens,
+                SamplingParams(seed=0),
+                max_tokens=0,
+                slot_id=slot_id,
+                tenant=tenant,
+                adapters=adapters,
             )
             async with self._run([self._queued([request])[0]._replace(slot_file=path)]) as stream:
                 async for _ in stream:

@@ -356,7 +356,8 @@ class Supervisor:
 
 def _parts(weights: ModelWeights) -> dict[str, object]:
     drafter, vision = weights.drafter, weights.vision
-    return {"model": weights.spec, "drafter": drafter and drafter.spec, "projector": vision and vision.digest}
+    parts = {"model": weights.spec, "drafter": drafter and drafter.spec, "projector": vision and vision.digest}
+    return parts | {"adapter": [adapter.digest for adapter in weights.adapters]}
 
 
 async def _placing(scheduler: Heartbeat, call: Awaitable[list[Placement]]) -> None:

@@ -9,7 +9,7 @@ from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.dialects.tools import free_form_input
 from warmslot.api.http.context import RequestContext
 from warmslot.api.pipeline.chat_choice import ChatChoice
-from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.events import Choice, Event, merged
 from warmslot.api.pipeline.generation import Dialect
 from warmslot.api.pipeline.response_writer import ChatWriter
 from warmslot.chat.parts import Delta
@@ -33,6 +33,8 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
         data = self.progress_chunks(event, {"delta": {}})
         if (delta := self._fields(event)) or (event.tokens and self.shows_every_token):
             data += self.adding_chunk(event, {"delta": delta or {"content": ""}})
+        if event.scores and not event.choice.index:
+            data = self.empty_chunk(event.choice, {"delta": {}}, **self.prompt_logprobs(event)) + data
         if event.finish:
             data += self.closing_chunk(event, {"delta": {}})
         if data and not self._has_opened:
@@ -44,7 +46,8 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
         return data
 
     def whole(self) -> dict[str, Any]:
-        return super().whole() | self.warnings()
+        scores = self.prompt_logprobs(merged(self.events[self.choices[0]])) if self.scores_prompt else {}
+        return super().whole() | self.warnings() | scores
 
     def whole_fields(self, result: Event) -> dict[str, Any]:
         fields = self._fields(result)

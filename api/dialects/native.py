@@ -17,7 +17,7 @@ class NativeBody(TextCompletionFields, kw_only=True):
     response_fields: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=128)] | None = None
 
     def __post_init__(self) -> None:
-        self.echo = None
+        self.echo = self.prompt_logprobs = None
 
     def top_logprobs_wanted(self) -> int | None:
         return super().top_logprobs_wanted() or int(self.logprobs or 0) or None

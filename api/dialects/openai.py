@@ -6,6 +6,7 @@ from typing import Any
 
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.prompt_scores import scored_prompt, vllm_logprobs
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 
@@ -31,6 +32,13 @@ class OpenAIWriter(ResponseWriter):
             "system_fingerprint": self.app.build,
         }
 
+    def prompt_logprobs(self, event: Event) -> dict[str, Any]:
+        """Returns vLLM's field, if it was asked for and the event has the prompt's scores."""
+        if (top := self.body.prompt_logprobs) is None or not event.scores:
+            return {}
+        prompt = scored_prompt(event.choice.request, event.scores, tokenizer := self.app.model.tokenizer)
+        return {"prompt_logprobs": vllm_logprobs(prompt, top, tokenizer)}
+
     @abstractmethod
     def logprobs(self, event: Event) -> dict[str, Any]: ...
 
@@ -54,7 +62,7 @@ class OpenAIWriter(ResponseWriter):
         return b"".join(self.empty_chunk(event.choice, text_fields, prompt_progress=at) for at in self.progress(event))
 
     def adding_chunk(self, event: Event, text_fields: dict[str, Any]) -> bytes:
-        if not (event.text or event.deltas or (event.tokens and self.shows_every_token)):
+        if not (event.text or event.deltas or event.scores or (event.tokens and self.shows_every_token)):
             return b""
         extra = event.choice.measures() if self.body.timings_per_token else {}
         return self._chunk(self._choice(event, text_fields, None), extra)
@@ -67,7 +75,7 @@ class OpenAIWriter(ResponseWriter):
         choice = {
             "index": event.choice.index,
             **text_fields,
-            "logprobs": self.logprobs(event) if event.tokens and self.has_logprobs else None,
+            "logprobs": self.logprobs(event) if (event.tokens or event.scores) and self.has_logprobs else None,
             "finish_reason": self.finish_reason(event.choice, finish),
         }
         if self.body.return_tokens:

@@ -1,7 +1,7 @@
 """/v1/embeddings and /embedding."""
 
 import base64
-from dataclasses import replace
+from contextlib import aclosing
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,14 +13,13 @@ from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext, encode_json
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.http.tenants import Salt
+from warmslot.api.pipeline.adapters import AdapterScale
+from warmslot.api.pipeline.pooling import MAX_INPUT_TOKENS, MAX_INPUTS, Input, pooled
 from warmslot.api.pipeline.prompts import Prompts, split_prompts
 from warmslot.errors import InvalidRequestError
-from warmslot.requests import EngineRequest, Pooling, SamplingParams
+from warmslot.requests import Pooling
 
-MAX_INPUTS = 2048
-MAX_INPUT_TOKENS = 2**21  # for all inputs together
 MAX_NUMBERS = 2**24  # the most that one response holds
-_QUEUED_INPUTS = 128  # queued at a time, so that a few requests cannot fill the queue
 _INT16_RANGE = 32760  # llama-server's scale for a norm of 0
 
 
@@ -31,6 +30,7 @@ class _Body(msgspec.Struct):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     embd_normalize: Annotated[int, Meta(ge=-1, le=2**16)] | None = None
+    lora: list[AdapterScale] | None = None
     cache_salt: Salt | None = None
 
 
@@ -51,7 +51,9 @@ async def native_embeddings(app: AppState, ctx: RequestContext) -> None:
 
 
 def _pooling(app: AppState) -> Pooling:
-    if pooling := app.model.pooling_under(app.settings):
+    if (pooling := app.model.pooling_under(app.settings)) == "rank":
+        raise ApiError(501, f"{app.names[0]} is served as a reranker, and gives no embeddings: use /v1/rerank")
+    if pooling:
         return pooling
     raise ApiError(
         501,
@@ -64,7 +66,7 @@ def _tokenised(app: AppState, body: _Body) -> list[list[int]]:
     field, given = ("content", body.content) if body.input is None else ("input", body.input)
     if given is None:
         raise InvalidRequestError("the body needs input or content")
-    width = app.model.weights.spec.hidden_size
+    width = app.model.vector_width(_pooling(app))
     if (dimensions := body.dimensions or width) > width:
         raise InvalidRequestError(f"invalid dimensions: the model's embeddings have only {width}")
     inputs, tokens = [], 0
@@ -87,22 +89,16 @@ async def _embed(
     app: AppState, ctx: RequestContext, body: _Body, inputs: list[list[int]], as_base64: bool = False
 ) -> list[list[msgspec.Raw]]:
     """Returns each input's vectors. They are encoded as they come, since all at once would stall other streams."""
-    tenant, width, pooling = ctx.tenant(body.cache_salt), app.model.weights.spec.hidden_size, _pooling(app)
+    pooling, adapters = _pooling(app), app.adapters.for_request(body.lora)
     norm = app.settings.embedding.embedding_norm if body.embd_normalize is None else body.embd_normalize
-    shared = EngineRequest(0, [], SamplingParams(seed=0), 0, cache_prompt=False, tenant=tenant, pooling=pooling)
-    requests = [replace(shared, id=app.runtime.new_request_id(), prompt=tokens) for tokens in inputs]
-    vectors: dict[int, list[msgspec.Raw]] = {request.id: [] for request in requests}
-    for start in range(0, len(requests), _QUEUED_INPUTS):
-        async with app.runtime.generate(requests[start : start + _QUEUED_INPUTS]) as stream:
-            async for output in stream:
-                if output.finish:
-                    app.metrics.of(app.runtime.replica_of(output.slot_id)).count(None, output)
-                for row in np.frombuffer(output.embedding, "<f4").reshape(-1, width):
-                    vector = _normalised(row[: body.dimensions], -1 if pooling == "none" else norm)
-                    value = base64.b64encode(vector.tobytes()).decode() if as_base64 else vector.tolist()
-                    vectors[output.request_id].append(msgspec.Raw(encode_json(value)))
+    vectors: list[list[msgspec.Raw]] = [[] for _ in inputs]
+    async with aclosing(pooled(app, ctx.tenant(), list(map(Input, inputs)), pooling, adapters)) as rows:
+        async for index, row in rows:
+            vector = _normalised(row[: body.dimensions], -1 if pooling == "none" else norm)
+            value = base64.b64encode(vector.tobytes()).decode() if as_base64 else vector.tolist()
+            vectors[index].append(msgspec.Raw(encode_json(value)))
     ctx.summary = f"{sum(map(len, inputs))} tokens embedded"
-    return list(vectors.values())
+    return vectors
 
 
 def _normalised(vector: NDArray[np.float32], norm: int) -> NDArray[np.float32]:

@@ -1,6 +1,7 @@
 """GET /slots, and POST /slots/{id}?action=save|restore|erase. Both show a tenant only its own work."""
 
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -54,9 +55,9 @@ async def slot_action(app: AppState, ctx: RequestContext) -> None:
 async def _transfer(app: AppState, action: str, slot_id: int, tenant: bytes, filename: str) -> dict[str, Any]:
     folder, timeout_s = app.settings.cache.slot_save_path, app.settings.hardware.device_timeout_s
     path = await ask_disk(lambda: slot_file_path(folder, tenant, filename), timeout_s)
-    transfer = app.runtime.save_slot if action == "save" else app.runtime.restore_slot
+    restore = partial(app.runtime.restore_slot, adapters=app.adapters.current)
     started_at = time.perf_counter()
-    moved = await transfer(slot_id, tenant, path)
+    moved = await (app.runtime.save_slot if action == "save" else restore)(slot_id, tenant, path)
     timings = {f"{action}_ms": round((time.perf_counter() - started_at) * 1000, 3)}
     tokens_name, bytes_name = _COUNT_NAMES[action]
     return {"filename": filename, tokens_name: moved.tokens, bytes_name: moved.bytes, "timings": timings}
@@ -65,7 +66,7 @@ async def _transfer(app: AppState, action: str, slot_id: int, tenant: bytes, fil
 def _slot(app: AppState, status: SlotStatus, *, is_own: bool) -> dict[str, Any]:
     slot = {
         "id": status.id,
-        "n_ctx": app.limits.context_tokens,
+        "n_ctx": app.context_tokens,
         "speculative": app.limits.draft_tokens > 0,
         "is_processing": status.is_processing,
         "n_prompt_tokens": status.cached_tokens if is_own else 0,

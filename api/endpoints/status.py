@@ -24,7 +24,7 @@ async def props(app: AppState, ctx: RequestContext) -> None:
         {
             "default_generation_settings": {
                 "params": generation_settings(app.default_sampling, max(app.settings.defaults.max_tokens, -1)),
-                "n_ctx": app.limits.context_tokens,
+                "n_ctx": app.context_tokens,
             },
             "total_slots": app.runtime.slot_count,
             "model_alias": app.names[0],
@@ -81,11 +81,11 @@ def _model(app: AppState) -> dict[str, Any]:
         "display_name": app.names[0],
         "created_at": datetime.fromtimestamp(app.created, UTC),
         "lifecycle": "active",
-        "max_input_tokens": app.limits.context_tokens - 1,
+        "max_input_tokens": app.context_tokens - 1,
         "meta": {
             "vocab_type": app.model.tokenizer.vocab_type,
             "n_vocab": weights.spec.vocab_size,
-            "n_ctx": app.limits.context_tokens,
+            "n_ctx": app.context_tokens,
             "n_ctx_train": weights.spec.trained_context,
             "n_embd": weights.spec.hidden_size,
             "n_params": app.model.parameter_count,

@@ -34,12 +34,14 @@ ErrorForm = Callable[[ApiError], dict[str, Any]]
 
 
 class ContextOverflowError(ApiError):
-    def __init__(self, prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False) -> None:
+    def __init__(
+        self, prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False, is_fixed: bool = False
+    ) -> None:
         size = f"about {prompt_tokens}" if is_estimate else prompt_tokens
         super().__init__(
             400,
             f"request ({size} tokens) exceeds the available context size ({context_tokens} tokens): "
-            "shorten the prompt or raise --ctx-size",
+            + ("shorten the text or split it" if is_fixed else "shorten the prompt or raise --ctx-size"),
         )
         self._sizes = {"n_prompt_tokens": prompt_tokens, "n_ctx": context_tokens}
 

@@ -6,11 +6,11 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from warmslot.api.app_state import AppState
-from warmslot.api.dialects import chat, completions, native
+from warmslot.api.dialects import chat, completions, infill, native
 from warmslot.api.dialects.anthropic import messages
 from warmslot.api.dialects.responses import routes as responses
 from warmslot.api.dialects.responses.writer import responses_error
-from warmslot.api.endpoints import embeddings, slots, status, tokens
+from warmslot.api.endpoints import adapters, embeddings, rerank, slots, status, tokens
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ErrorForm
 from warmslot.api.monitoring import routes as monitoring
@@ -48,8 +48,11 @@ _ROUTES = {  # paths that share a route are separated by spaces
     "/v1/messages/count_tokens": Route({"POST": partial(count_tokens, messages.COUNTING, {})}, messages.error_form),
     "/v1/completions": Route({"POST": partial(generate, completions.DIALECT)}),
     "/completion /completions": Route({"POST": partial(generate, native.DIALECT)}),
+    "/infill": Route({"POST": partial(generate, infill.DIALECT)}),
     "/v1/embeddings": Route({"POST": embeddings.openai_embeddings}),
     "/embedding /embeddings": Route({"POST": embeddings.native_embeddings}),
+    "/v1/rerank /v1/reranking /rerank /reranking": Route({"POST": rerank.rerank}),
+    "/lora-adapters": Route({"GET": adapters.list_adapters, "POST": adapters.set_scales}),
     "/v1/stream /v1/stream/{id:.+}": Route({"GET": streams.follow, "DELETE": streams.cancel}),
     "/v1/streams/lookup": Route({"POST": streams.lookup}),
     "/tokenize": Route({"POST": tokens.tokenize}),

@@ -75,6 +75,8 @@ class HttpServer:
     def prepare(self, settings: Settings, model: Model) -> None:
         """Checks the flags that `ready` will use, so that a wrong one is reported before any actor starts."""
         self._trace = TraceFile(settings.status.trace_path)
+        if model.pooling_under(settings) == "rank" and not model.weights.heads.classifier:
+            raise StartupError(f"{model.name} cannot rerank: it has no classifier that gives one score")
         try:
             biases = check_sampling(settings.defaults.sampling).get("logit_bias", ())
             PromptEncoder(model, model.weights.spec.trained_context).token_biases(biases)

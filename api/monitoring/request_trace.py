@@ -44,6 +44,9 @@ class RequestTrace:
         app = self._app = request.app
         chat = self._chat = request if isinstance(request, ChatRequest) else None
         self._request, self._choices, self._arrived_at = request, choices, ctx.arrived_at
+        self._scope = (
+            request.tenant + choices[0].request.adapters.digest
+        )  # sequences of other adapters are no near miss
         self._activity = app.activity_of(request.tenant)
         self._day = chat.conversation.day if chat and app.model.template.shows_date else None
         self._has_new_date = False
@@ -51,7 +54,7 @@ class RequestTrace:
         self._counted_prompts: set[int] = set()
         prompts = [choice.request.prompt for choice in choices[:: request.body.choices_per_prompt]]
         for packed in map(pack, prompts):
-            earlier = app.sequences.closest(request.tenant, packed)
+            earlier = app.sequences.closest(self._scope, packed)
             self._records += [_ChoiceRecord(packed, earlier) for _ in range(request.body.choices_per_prompt)]
         for kind, names in chat.notes.by_kind.items() if chat else ():
             self._trace(kind, names=list(names))
@@ -75,7 +78,7 @@ class RequestTrace:
             if min(head := then[: len(then) - same_end], default=-1) < 0:  # no date, or one that follows an image
                 continue
             then = head + filled[len(unfilled) - same_end :]
-            new_tokens = len(then) - sequences.closest(chat.tenant, pack(then)).shared_tokens
+            new_tokens = len(then) - sequences.closest(self._scope, pack(then)).shared_tokens
             if new_tokens < len(filled) - earlier.shared_tokens:
                 self._has_new_date = True
                 return
@@ -158,7 +161,7 @@ class RequestTrace:
         elif not is_finished:
             outcome = outcome._replace(kept_tokens=computed_tokens - computed_tokens % PAGE_TOKENS, beyond="cancelled")
         if choice.index % self._request.body.choices_per_prompt < REMEMBERED_CHOICES:
-            self._app.sequences.add(self._request.tenant, record.packed + reply.tobytes(), outcome)
+            self._app.sequences.add(self._scope, record.packed + reply.tobytes(), outcome)
 
     def _origin_of(self, token: int) -> TokenOrigin | None:
         """Finds the chat message that a token of the prompt comes from."""

@@ -33,13 +33,13 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
     """Shows the tenant's own work, and of other tenants only the slots and the room that they take."""
     if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
-    cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant())
+    cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant(), app.adapters.current)
     activity = app.activity_of(tenant)
     replicas = [
         {"id": number, "slots": [_slot(slot, tenant) for slot in cluster_stats.slots[number]]} | _device(stats)
         for number, stats in enumerate(cluster_stats.stats)
     ]
-    load = {"n_ctx": app.limits.context_tokens, "replicas": replicas, "queued": cluster_stats.queued_requests}
+    load = {"n_ctx": app.context_tokens, "replicas": replicas, "queued": cluster_stats.queued_requests}
     await ctx.send_json(load | {"throughput": activity.throughput(), "requests": list(activity.requests)})
 
 

@@ -14,7 +14,7 @@ from warmslot.requests import EngineOutput, EngineRequest
 class ChatChoice(Choice):
     def __init__(self, index: int, request: EngineRequest, chat: ChatRequest, is_named: Callable[[str], bool]) -> None:
         renderer, conversation = chat.app.renderer, chat.conversation
-        super().__init__(index, request, chat.body.stop_strings, chat.app.model.tokenizer, echo="")
+        super().__init__(index, request, chat.body, chat.app.model.tokenizer, echo="")
         self.reply_id = new_reply_id() if index else chat.id
         self.shown_tokens = frozenset(renderer.markup_tokens(conversation).values())
         form, phase = chat.thinking.format or chat.app.settings.chat.reasoning_format, chat.rendered.phase

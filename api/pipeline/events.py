@@ -4,17 +4,12 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from warmslot.api.pipeline.fields import GenerationFields
+from warmslot.api.pipeline.prompt_scores import Sampled
 from warmslot.chat.parts import Delta
 from warmslot.requests import EngineOutput, EngineRequest, Finish
 from warmslot.text.detokenizer import IncrementalDetokenizer
 from warmslot.text.tokenizer import Tokenizer
-
-
-class Sampled(NamedTuple):
-    token: int
-    logprob: float | None
-    top: tuple[tuple[int, float], ...]
-    text_offset: int  # the token's position in the choice's whole text, in characters
 
 
 class Event(NamedTuple):
@@ -25,6 +20,7 @@ class Event(NamedTuple):
     tokens: Sequence[Sampled]
     finish: Finish | Literal["word", "call"] | None  # "word": a stop string; "call": one call too many
     deltas: Sequence[Delta] = ()  # in a chat, `text` parsed into reasoning, content and calls
+    scores: bytes = b""  # as in `EngineOutput`
 
     def emptied(self) -> "Event":
         return Event(self.choice, "", (), self.finish)
@@ -36,13 +32,14 @@ class Choice:
     latest: EngineOutput  # set before its first event
     shown_tokens: frozenset[int] = frozenset()  # control tokens that count as text
 
-    def __init__(self, index: int, request: EngineRequest, stop: Sequence[str], vocab: Tokenizer, echo: str) -> None:
+    def __init__(self, index: int, request: EngineRequest, body: GenerationFields, vocab: Tokenizer, echo: str) -> None:
         self.index = index
         self.request = request
         self.decoded_tokens = 0
         self.token_ids = array("i")  # the sampled tokens, up to the first context shift
         self.cache_fields: dict[str, Any] = {}  # the trace fills this in after prefill
-        self.text = IncrementalDetokenizer(stop)
+        self.text = IncrementalDetokenizer(body.stop_strings)
+        self._line_limits = body.line_limits()
         self._reported_tokens = -1
         self._unsent_echo = echo
         self._echo_chars = len(echo)
@@ -61,9 +58,11 @@ class Choice:
                 self.token_ids.append(token)
             piece = b"" if finish == "eos" else self._piece(token, special=token in self.shown_tokens)
             tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
-        text = self._unsent_echo + self.text.feed(piece, last=finish is not None)
-        self._unsent_echo = ""
-        return Event(self, text, tokens, finish if self.text.stop_string is None else "word")
+        text = self.text.feed(piece, last=finish is not None)
+        if self._line_limits and (end := self._line_limits.end_in(text, output.predicted_ms)) is not None:
+            text, finish = text[:end], "limit"
+        text, self._unsent_echo = self._unsent_echo + text, ""
+        return Event(self, text, tokens, finish if self.text.stop_string is None else "word", (), output.scores)
 
     def take_progress(self) -> list[dict[str, int]]:
         """Returns the new prefill progress. As in llama-server, the first report counts only the cached tokens."""
@@ -103,7 +102,8 @@ def merged(events: Sequence[Event]) -> Event:
     """Returns all the events of one choice as one."""
     tokens = [token for event in events for token in event.tokens]
     deltas = [delta for event in events for delta in event.deltas]
-    return Event(events[-1].choice, "".join(event.text for event in events), tokens, events[-1].finish, deltas)
+    text, scores = "".join(event.text for event in events), b"".join(event.scores for event in events)
+    return Event(events[-1].choice, text, tokens, events[-1].finish, deltas, scores)
 
 
 def _rates(phase: str, tokens: int, timed_tokens: int, time_ms: float) -> dict[str, Any]:

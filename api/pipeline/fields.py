@@ -7,6 +7,8 @@ from msgspec import Meta
 
 from warmslot.api.http.errors import unsupported
 from warmslot.api.http.tenants import Salt
+from warmslot.api.pipeline.adapters import AdapterScale
+from warmslot.api.pipeline.line_limits import LineLimits
 from warmslot.api.pipeline.sampling import Count, CountOrAll, OptionFields
 from warmslot.requests import MAX_TOP_LOGPROBS
 
@@ -46,11 +48,15 @@ class GenerationFields(OptionFields, kw_only=True):
     cache_salt: Salt | None = None
     n_discard: Count | None = None
     n_probs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None  # vLLM's field, which OpenAI's two dialects answer
     post_sampling_probs: bool | None = None
     return_tokens: bool | None = None
     return_progress: bool | None = None
     timings_per_token: bool | None = None
     max_draft_tokens: CountOrAll | None = msgspec.field(default=None, name="speculative.n_max")
+    lora: list[AdapterScale] | None = None
+    n_indent: Count | None = None
+    t_max_predict_ms: float | None = None
     echo: bool | None = None
     store: bool | None = None  # if false, the reply store keeps a chat's reply off the disk
     grammar: str | None = None
@@ -59,10 +65,7 @@ class GenerationFields(OptionFields, kw_only=True):
 
     # These would change the result, so `refuse_unsupported` lets only their neutral values pass.
     grammar_lazy: bool | None = None
-    lora: list[dict[str, float]] | None = None
     image_data: list[Any] | None = None
-    n_indent: int | None = None
-    t_max_predict_ms: int | None = None
     preserved_tokens: list[Any] | None = None
 
     @property
@@ -73,18 +76,23 @@ class GenerationFields(OptionFields, kw_only=True):
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
+    def line_limits(self) -> LineLimits | None:
+        is_limited = self.n_indent or (self.t_max_predict_ms or 0) > 0
+        return LineLimits(self.n_indent or 0, self.t_max_predict_ms or 0) if is_limited else None
+
     def top_logprobs_wanted(self) -> int | None:
         """Returns the value for `EngineRequest.top_logprobs`."""
         return self.n_probs or None
+
+    def prompt_logprobs_wanted(self) -> int | None:
+        """Returns the value for `EngineRequest.prompt_logprobs`."""
+        return self.prompt_logprobs
 
     def unsupported_features(self) -> dict[str, object]:
         """Returns the features that this server lacks, each with a value that is true if the request asks for it."""
         return {
             "grammar_lazy": self.grammar_lazy and self.grammar,
-            "lora": any(adapter.get("scale") for adapter in self.lora or ()),
             "image_data": self.image_data,
-            "n_indent": self.n_indent,
-            "t_max_predict_ms": (self.t_max_predict_ms or 0) > 0,
             "preserved_tokens": self.preserved_tokens,
         }
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
+from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.request_trace import RequestTrace
 from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.prompts import TextCompletionFields
@@ -52,6 +53,8 @@ class Dialect(Generic[Request]):
 
 async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext) -> None:
     """Parses, renders, tokenises, submits and streams. Any exception, or a lost connection, cancels every choice."""
+    if app.model.weights.spec.encoder:
+        raise ApiError(501, f"{app.names[0]} is an encoder, which generates no text: use /v1/embeddings or /v1/rerank")
     writer = await dialect.parse(app, ctx, then=lambda parsed: dialect.writer_type(parsed.render().tokenise()))
     requests = await writer.request.engine_requests()
     writer.add_choices(requests)
@@ -84,7 +87,8 @@ async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestCon
             if event.finish and not output.finish:
                 outputs.stop(output.request_id)
             if writer.body.stream:
-                await ctx.send_events(writer.chunks(event), more_ready=outputs.ready())
+                data = await asyncio.to_thread(writer.chunks, event) if event.scores else writer.chunks(event)
+                await ctx.send_events(data, more_ready=outputs.ready())
                 continue
             writer.events[event.choice].append(event)
             if (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
@@ -100,9 +104,10 @@ async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestCon
 
 
 async def _finish(writer: ResponseWriter, ctx: RequestContext) -> None:
+    has_many_logprobs = writer.body.top_logprobs_wanted() or writer.scores_prompt
     if writer.body.stream:
         await ctx.send_events(writer.ending())
-    elif writer.body.top_logprobs_wanted() or writer.usage()["completion_tokens"] > _INLINE_TOKENS:
+    elif has_many_logprobs or writer.usage()["completion_tokens"] > _INLINE_TOKENS:
         await ctx.send_json(await asyncio.to_thread(writer.whole))
     else:
         await ctx.send_json(writer.whole())

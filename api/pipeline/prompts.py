@@ -74,15 +74,23 @@ class PromptEncoder:
     def __init__(self, model: Model, context_tokens: int) -> None:
         self._model = model
         self._context_tokens = context_tokens
+        self._most_tokens = context_tokens if model.weights.spec.encoder else context_tokens - 1  # a reply needs room
 
     def prompt(self, prompt: Mixed, field: str = "prompt") -> list[int]:
         text = prompt if isinstance(prompt, str) else "".join(_texts(prompt))
         self._refuse_hopeless(text, partial(self._model.tokenizer.encode, add_special=False))
-        return self._fitting(self.mixed(prompt, field, add_special=True))
+        return self.fitting(self.mixed(prompt, field, add_special=True))
 
     def chat(self, rendered: str) -> list[int]:
         self._refuse_hopeless(rendered, self._model.tokenizer.encode_escaped)
-        return self._fitting(self._model.encode_chat(rendered))
+        return self.fitting(self._model.encode_chat(rendered))
+
+    def pair(self, first: str, second: str) -> tuple[list[int], int]:
+        """Returns an encoder's input of two texts, and how many of its last tokens have the second token type."""
+        self._refuse_hopeless(first + second, partial(self._model.tokenizer.encode, add_special=False))
+        tokens, second_tokens = self._model.tokenizer.encode_pair(first, second)
+        has_types = (encoder := self._model.weights.spec.encoder) and encoder.token_types > 1
+        return self.fitting(tokens), second_tokens if has_types else 0
 
     def mixed(self, content: Mixed, field: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
         """Tokenises text and token ids. Special tokens, such as BOS, are added only to text that comes first."""
@@ -118,11 +126,11 @@ class PromptEncoder:
             if not 0 <= token < size:
                 raise InvalidRequestError(f"invalid {field}: token id {token} is outside the vocabulary of {size}")
 
-    def _fitting(self, tokens: list[int]) -> list[int]:
+    def fitting(self, tokens: list[int]) -> list[int]:
         if not tokens:
             raise InvalidRequestError("invalid prompt: it is empty")
-        if len(tokens) >= self._context_tokens:
-            raise ContextOverflowError(len(tokens), self._context_tokens)
+        if len(tokens) > self._most_tokens:
+            raise self._overflow(len(tokens))
         return tokens
 
     def _refuse_hopeless(self, text: str, encode: Callable[[str], list[int]]) -> None:
@@ -133,7 +141,11 @@ class PromptEncoder:
         for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
             tokens += len(encode(text[end - _SLICE_CHARS : end]))
             if tokens > 2 * self._context_tokens:
-                raise ContextOverflowError(tokens * len(text) // end, self._context_tokens, is_estimate=True)
+                raise self._overflow(tokens * len(text) // end, is_estimate=True)
+
+    def _overflow(self, tokens: int, is_estimate: bool = False) -> ContextOverflowError:
+        is_fixed = bool(self._model.weights.spec.encoder)
+        return ContextOverflowError(tokens, self._context_tokens, is_estimate=is_estimate, is_fixed=is_fixed)
 
 
 def _texts(parts: Iterable[int | str]) -> list[str]:

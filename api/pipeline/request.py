@@ -10,13 +10,14 @@ from typing import Self
 
 from warmslot.api.app_state import AppState
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields
-from warmslot.api.pipeline.prompts import Prompt, TextCompletionFields, split_prompts
+from warmslot.api.pipeline.prompts import Mixed, Prompt, TextCompletionFields, split_prompts
 from warmslot.api.pipeline.sampling import MAX_BIASES, given_options, given_sampling
 from warmslot.chat.replay import new_reply_id
 from warmslot.errors import InvalidRequestError
 from warmslot.requests import MAX_INT32, MAX_SEED, CacheOptions, ContextShift, EngineRequest, Grammar, SamplingParams
 
 MAX_UNSTREAMED_SHIFTED_TOKENS = 2**20  # for one choice, which is held in memory and has no full context to end it
+MAX_PROMPT_LOGPROBS = 2**20  # for all of a request's choices, with the alternatives
 _UNTIL_CONTEXT_IS_FULL = -2  # a value of -n
 
 
@@ -66,8 +67,11 @@ class GenerationRequest:
         breakers = await asyncio.to_thread(app.breakers.sequences, sampling.dry_sequence_breakers) if uses_dry else ()
         seed = sampling.seed if sampling.seed >= 0 else secrets.randbits(31)
         biases = (*sampling.logit_bias, *((token, -math.inf) for token in tokenizer.suppressed))
-        max_tokens, shifts_context = self._length()
+        (max_tokens, shifts_context), adapters = self.length(), app.adapters.for_request(body.lora)
         reuses_chunks = cache.cache_reuse > 0 and app.grants_shift() and cache.cache_prompt
+        if (scored := body.prompt_logprobs_wanted()) is not None:
+            _check_scoring(prompts, scored, body.choices_per_prompt)
+            reuses_chunks = False
         return [
             EngineRequest(
                 id=app.runtime.new_request_id(),
@@ -77,10 +81,12 @@ class GenerationRequest:
                 stop_tokens=tokenizer.stop_tokens,
                 dry_breakers=breakers,
                 top_logprobs=body.top_logprobs_wanted(),
+                prompt_logprobs=scored,
                 post_sampling=bool(body.post_sampling_probs),
                 cache_prompt=cache.cache_prompt,
                 slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
                 tenant=self.tenant,
+                adapters=adapters,
                 anchor_tokens=prompt.anchor_tokens,
                 # Nothing is shifted in a prompt with images: reused text would carry what it had read in another image.
                 cache_reuse=cache.cache_reuse if reuses_chunks and not prompt.images else 0,
@@ -95,12 +101,15 @@ class GenerationRequest:
             for choice in range(body.choices_per_prompt)
         ]
 
+    def prompt_tokens(self, prompt: Mixed) -> list[int]:
+        return self.app.encoder.prompt(prompt)
+
     def _tokenised_prompts(self) -> list[Prompt]:
         assert isinstance(self.body, TextCompletionFields)
         rule = self.app.constraints.rule(self.body)
         grammar, prompts = Grammar(f"start: {rule}") if rule else None, []
         for text in split_prompts(self.body.prompt):
-            tokens, echo = self.app.encoder.prompt(text), ""
+            tokens, echo = self.prompt_tokens(text), ""
             if self.body.echo:
                 echo = text if isinstance(text, str) else self.app.model.tokenizer.decode(tokens)
             prompts.append(Prompt(tokens, echo, grammar=grammar))
@@ -109,7 +118,7 @@ class GenerationRequest:
     async def _completed_prompts(self) -> Sequence[Prompt]:
         return self.prompts
 
-    def _length(self) -> tuple[int, bool]:
+    def length(self) -> tuple[int, bool]:
         """Returns a request's `max_tokens`, and whether it goes on when its context is full."""
         asked = _first_given(self.body.n_predict, self.body.max_completion_tokens, self.body.max_tokens)
         max_tokens = self.app.settings.defaults.max_tokens if asked < 0 else min(asked, MAX_INT32)
@@ -124,6 +133,13 @@ class GenerationRequest:
         asked = self.cache_options.keep_tokens
         keep_tokens = len(prompt.tokens) if asked < 0 else asked
         return ContextShift(keep_tokens + len(self.app.model.tokenizer.prefix), self.body.n_discard or 0)
+
+
+def _check_scoring(prompts: Sequence[Prompt], top: int, choices_per_prompt: int) -> None:
+    if any(prompt.images for prompt in prompts):
+        raise InvalidRequestError("invalid prompt_logprobs: a prompt with images has none")
+    if (count := (1 + top) * choices_per_prompt * sum(len(prompt.tokens) for prompt in prompts)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(f"the prompts would have {count} logprobs; the limit is {MAX_PROMPT_LOGPROBS}")
 
 
 def _first_given(*values: int | None) -> int:

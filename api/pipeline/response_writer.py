@@ -11,11 +11,10 @@ from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.explaining import in_words
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.chats import ChatRequest
-from warmslot.api.pipeline.events import Choice, Event, Sampled, merged
+from warmslot.api.pipeline.events import Choice, Event, merged
+from warmslot.api.pipeline.prompt_scores import LEAST_LOGPROB, Sampled
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.requests import EngineRequest
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 
 class ResponseWriter(ABC):
@@ -27,12 +26,13 @@ class ResponseWriter(ABC):
         # A choice does not hold its own events, which refer to it: the cycle would keep them until a full collection.
         self.events: dict[Choice, list[Event]] = defaultdict(list)  # kept only if the response is not streamed
         self.has_logprobs = request.body.top_logprobs_wanted() is not None
+        self.scores_prompt = request.body.prompt_logprobs_wanted() is not None
         self.top_key = "top_probs" if request.body.post_sampling_probs else "top_logprobs"
 
     def add_choices(self, requests: list[EngineRequest]) -> None:
         for index, request in enumerate(requests):
             echo = self.request.prompts[index // self.body.choices_per_prompt].echo
-            self.choices.append(Choice(index, request, self.body.stop_strings, self.app.model.tokenizer, echo))
+            self.choices.append(Choice(index, request, self.body, self.app.model.tokenizer, echo))
 
     def results(self) -> list[Event]:
         """Returns each choice's whole reply as one event."""
@@ -104,7 +104,7 @@ class ResponseWriter(ABC):
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self.app.model.tokenizer.piece(token, special=False)
         entry = {"id": token, "token": piece.decode(errors="replace"), "bytes": tuple(piece)}
-        entry["logprob"] = max(logprob, _LEAST_LOGPROB)
+        entry["logprob"] = max(logprob, LEAST_LOGPROB)
         if self.body.post_sampling_probs:
             entry["prob"] = math.exp(logprob)
         return entry

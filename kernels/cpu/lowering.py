@@ -12,6 +12,7 @@ from warmslot.kernels.cpu import rows
 from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
 from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
+from warmslot.kernels.cpu.matmul.adapters import add_adapters
 from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
@@ -108,6 +109,23 @@ class Lowering:
         self.inputs.inserted.append((op.first, self.plan.array(op.out)[:, : op.out.width]))
 
     @_lower.register
+    def _look_up(self, op: ops.LookUp) -> None:
+        self.inputs.has_axes = True
+        table, coordinates = np.ascontiguousarray(op.table), self.inputs.coordinates.ravel()[op.axis :]
+        kernel = rows.look_up.bind(
+            table=table, coordinates=coordinates, width=op.out.width, out=self.plan.array(op.out)
+        )
+        self._by_rows(op.out, kernel)
+
+    @_lower.register
+    def _layer_norm(self, op: ops.LayerNorm) -> None:
+        self._row_to_row(rows.layer_norm, op.x, op.out, weight=op.weight, bias=op.bias, eps=floats(op.eps))
+
+    @_lower.register
+    def _gelu(self, op: ops.Gelu) -> None:
+        self._row_to_row(rows.gelu, op.x, op.out)
+
+    @_lower.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
         self._row_to_row(rows.rms_norm, op.x, op.out, weight=op.weight, size=len(op.weight), eps=floats(op.eps))
 
@@ -132,6 +150,8 @@ class Lowering:
             tasks = task_count(panels.data.nbytes, self._threads, len(panels.data))
             self.plan.phases.append(Phase(any_rows, len(panels.data), tasks, [kernel]))
             column += sum(weight.rows for weight in stack)
+        if op.adapters:
+            add_adapters(self.plan, op, self._counters(op.x), self.inputs.scales_of(op.x.sampled_only))
         if op.bias is not None:
             self._by_rows(op.out, rows.add_bias.bind(x=out, bias=op.bias, width=op.out.width))
 

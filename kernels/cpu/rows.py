@@ -21,6 +21,7 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Rows, Work
+from warmslot.kernels.ops import ERFC_RATE, ERFC_TERMS
 
 
 @helper
@@ -62,6 +63,39 @@ def rms_norm(work: Work, x: Rows, weight: Floats, size: int, width: int, eps: Fl
     for row in range(work.first, work.last):
         for first in range(0, width, size):
             normalise(at(row_at(x, row), first), weight, size, eps[0], at(row_at(out, row), first))
+
+
+@Kernel
+def layer_norm(work: Work, x: Rows, weight: Floats, bias: Floats, width: int, eps: Floats, out: Rows) -> None:
+    for row in range(work.first, work.last):
+        own, total, squares = row_at(x, row), splat(0), splat(0)
+        for i in range(0, width, LANES):
+            total = total + load(own, i)
+        mean = splat(sum_lanes(total) / width)
+        for i in range(0, width, LANES):
+            squares = fma(load(own, i) - mean, load(own, i) - mean, squares)
+        inverse = splat(1 / math.sqrt(sum_lanes(squares) / width + eps[0]))
+        for i in range(0, width, LANES):
+            store(row_at(out, row), i, fma((load(own, i) - mean) * inverse, load(weight, i), load(bias, i)))
+
+
+@Kernel
+def gelu(work: Work, x: Rows, width: int, out: Rows) -> None:
+    """Uses gelu(x) = max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+    for row in range(work.first, work.last):
+        for i in range(0, width, LANES):
+            value = load(row_at(x, row), i)
+            size = maximum(splat(0) - value, value)
+            t, series = splat(1) / fma(size, splat(ERFC_RATE / math.sqrt(2)), splat(1)), splat(0)
+            for term in ERFC_TERMS:
+                series = fma(series, t, splat(-term / 2))
+            store(row_at(out, row), i, fma(series * t * size, exp(size * size * splat(-0.5)), maximum(splat(0), value)))
+
+
+@Kernel
+def look_up(work: Work, table: Rows, coordinates: Ints, width: int, out: Rows) -> None:
+    for row in range(work.first, work.last):
+        copy_floats(row_at(table, coordinates[3 * row]), row_at(out, row), width)
 
 
 @Kernel

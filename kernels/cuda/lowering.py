@@ -21,7 +21,7 @@ from warmslot.kernels.cuda.kv_quant.layers import QuantisedLayer
 from warmslot.kernels.cuda.kv_quant.pool import QuantisedPool
 from warmslot.kernels.cuda.kv_quant.store import undo_hadamard
 from warmslot.kernels.cuda.kv_quant.tail_table import Tail, TailTable
-from warmslot.kernels.cuda.matmul import ordering, plans, unpacking
+from warmslot.kernels.cuda.matmul import adapters, ordering, plans, unpacking
 from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, input_form, stacks
 from warmslot.kernels.cuda.moe import clusters, experts
@@ -38,6 +38,7 @@ from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.interface import EngineLimits, SequenceChunk, sampled_chunks
 from warmslot.kernels.kv_format import KvFormat, is_quantised
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.low_rank import MAX_ADAPTERS
 from warmslot.kernels.ops import Buffer, Op
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ class Lowering:
         self.inputs = StepInputs(limits, group, allocate)
         self.tables = {_TableKey(False, False, group): self.inputs}
         self._tails: dict[bool, TailTable] = {}  # by whether they are for the sampled rows only
+        self._scales: dict[bool, torch.Tensor] = {}  # likewise
         self._loaders: list[Callable[[Sequence[SequenceChunk]], object]] = []
         self.sampler: sampling.Sampler | None = None
         self.moe_ops: list[ops.Experts] = []
@@ -234,6 +236,13 @@ class Lowering:
                 self._loaders.append(table.load)
         return self._tails[sampled_only].tail
 
+    def _adapters(self, op: ops.Matmul) -> adapters.Adapters:
+        if (sampled_only := op.x.sampled_only) not in self._scales:
+            self._scales[sampled_only] = self._allocate(self.storage.most_rows(op.x), MAX_ADAPTERS, dtype=torch.float32)
+            self._loaders.append(partial(adapters.load_scales, self._scales[sampled_only], sampled_only))
+        self.kernels.update(adapters.KERNELS)
+        return adapters.Adapters(op, self.storage, self._scales[sampled_only])
+
     @cached_property
     def _coordinates(self) -> torch.Tensor:
         table = self._allocate(self._limits.batch_tokens, step_inputs.AXES, dtype=torch.int32)
@@ -262,6 +271,22 @@ class Lowering:
     def _inserted_columns(self, op: ops.InsertedColumns, later: Sequence[Op]) -> None:
         out = self._target(op.out, F32).data[:, : op.out.width]
         self._loaders.append(step_inputs.FurtherColumns(out, op.first).load)
+
+    @_add.register
+    def _look_up(self, op: ops.LookUp, later: Sequence[Op]) -> None:
+        table, coordinates = self.storage.vector(op.table.ravel()), self._coordinates.flatten()[op.axis :]
+        self._elementwise(op.out, rows.look_up, table=table, coordinates=coordinates, out=self._output(op.out, later))
+
+    @_add.register
+    def _layer_norm(self, op: ops.LayerNorm, later: Sequence[Op]) -> None:
+        out = self._target(op.out, F32) if op.out is op.x else self._output(op.out, later)
+        where = {"x": self._source(op.x), "stream": self.storage.rows(op.x), "out": out, "width": op.x.width}
+        weight, bias, threads = *map(self.storage.vector, (op.weight, op.bias)), rows.threads_for(op.x.width)
+        self._emit_kernel(op.x, rows.layer_norm, 1, threads, weight=weight, bias=bias, eps=op.eps, **where)
+
+    @_add.register
+    def _gelu(self, op: ops.Gelu, later: Sequence[Op]) -> None:
+        self._elementwise(op.out, rows.exact_gelu, x=self._source(op.x), out=self._output(op.out, later))
 
     @_add.register
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
@@ -348,6 +373,7 @@ class Lowering:
         self.products.append((op, product := plans.Product(parts, storage.most_rows(op.out), self.choices)))
         storage.reserve("partials", stride * product.partial_rows)
         self.kernels.update(product.kernels)
+        low_rank = self._adapters(op) if op.adapters else None
         for part in parts:
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
@@ -355,6 +381,9 @@ class Lowering:
             if part.order is not None:
                 storage.reserve(ordering.SCRATCH, storage.most_rows(op.out) * op.x.width // 2)
                 self.kernels.add(ordering.order_columns)
+
+        def splits(step: Step, count: int) -> int:
+            return 1 if self._uses_torch(step, count) else product.plan(count).partials
 
         def launch(step: Step, count: int) -> None:
             partials, first = storage.scratch["partials"], 0
@@ -368,13 +397,15 @@ class Lowering:
                 else:
                     product.multiply(part, x, count, partials[first:], stride)
                 first += part.rows
+            if low_rank:
+                low_rank.launch(inputs[min(inputs)], min(inputs), count, splits(step, count))
 
         bias = None if op.bias is None else storage.vector(op.bias)
         residual = storage.rows(op.out) if op.residual else None
         extras = float(1 / INPUT_SCALE), bias, int(bias is not None), residual, int(op.residual)
 
         def result(step: Step, count: int) -> Source:
-            partials = 1 if self._uses_torch(step, count) else product.plan(count).partials
+            partials = 1 if low_rank else splits(step, count)
             return Source(storage.scratch["partials"], stride, partials, count * stride, *extras)
 
         self._emit(op.out, launch)
@@ -421,7 +452,7 @@ class Lowering:
         qkv, out = storage.rows(op.qkv), self._output(op.out, later)
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
-        queries = launching.queries_of(qkv, self._group(op), keys.head_size, op.is_two_way)
+        queries = launching.queries_of(qkv, self._group(op), keys.head_size, op.reach)
         kernel_of = quantised.attention_kernel if quantised else partial(launching.f16_kernel, keys.head_size)
         decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
         names = [f"{each.kernel.name}, {op.heads} heads on {keys.kv_heads}" for each in (decode, prefill)]

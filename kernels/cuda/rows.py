@@ -5,15 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from warmslot.kernels.cuda.matmul.activations import ONE, ZERO, Source, Target, add_times, fetch, products, put_4, times
+from warmslot.kernels.cuda.matmul.activations import (
+    ONE,
+    ZERO,
+    Source,
+    Target,
+    add_products,
+    add_times,
+    fetch,
+    products,
+    put_4,
+    times,
+)
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.ops import ERFC_RATE, ERFC_TERMS
 
 THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
 
 _MINUS_LOG2_E = np.float32(-math.log2(math.e))
 _GELU_LINEAR, _GELU_CUBIC = (np.float32(factor * math.sqrt(8 / math.pi)) for factor in (1, 0.044715))
+_ERFC_RATE, _MINUS_HALF_LOG2_E = np.float32(ERFC_RATE / math.sqrt(2)), _MINUS_LOG2_E / 2
+_ERFC_TERMS = tuple(np.float32(-term / 2) for term in ERFC_TERMS)
 _TWO, _SERIES_BOUND, _MINUS_THIRD, _TWO_FIFTEENTHS = map(np.float32, (2, 1 / 8, -1 / 3, 2 / 15))
 
 
@@ -77,6 +91,32 @@ def act_and_mul(x: Source, ups: Source, up_start: int, width: int, is_gelu: int,
 
 
 @device_function
+def _exact_gelu(value: Any) -> Any:
+    """Uses gelu(x) = max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+    size = p.maximum(value, -value)
+    t, series = p.reciprocal(p.fma(size, _ERFC_RATE, ONE)), ZERO
+    for term in _ERFC_TERMS:
+        series = p.fma(series, t, term)
+    decay = p.exp2(p.mul(p.mul(size, size), _MINUS_HALF_LOG2_E))
+    return p.fma(p.mul(p.mul(series, t), size), decay, p.maximum(value, ZERO))
+
+
+@kernel(THREADS, lockstep=True)
+def exact_gelu(x: Source, width: int, out: Target) -> None:
+    p.follow_previous_kernel()
+    row, column, live = place(width)
+    a, b, c, d = fetch(x, row, column, live)
+    put_4(out, row, column, (_exact_gelu(a), _exact_gelu(b), _exact_gelu(c), _exact_gelu(d)), live)
+
+
+@kernel(THREADS, lockstep=True)
+def look_up(table: Floats, coordinates: Ints, width: int, out: Target) -> None:
+    p.follow_previous_kernel()
+    row, column, live = place(width)
+    put_4(out, row, column, p.load_4_floats(table, p.load_int(coordinates, 3 * row) * width + column, live), live)
+
+
+@device_function
 def _tanh(value: Any) -> Any:
     """Takes a series near zero, where 2 sigmoid(2 x) - 1 would cancel."""
     square = p.mul(value, value)
@@ -121,21 +161,50 @@ def norm_factor(squares: Any, count: Any, eps: Any) -> Any:
     return p.inverse_root(p.fma(squares, p.reciprocal(np.float32(count)), eps))
 
 
+@device_function
+def _block_sum(value: Any, totals: Any) -> Any:
+    """`totals` is shared memory with a float for each warp."""
+    lane = p.thread_index() & 31
+    p.share_float(totals + 4 * p.warp_index(), warp_sum(value), lane == 0)
+    p.sync_block()
+    return warp_sum(p.choose(lane * 32 < p.block_size(), p.shared_float(totals + 4 * lane), ZERO))
+
+
+@kernel(NORM_THREADS, lockstep=True, shared_bytes=2 * 4 * 32)
+def layer_norm(x: Source, width: int, stream: Floats, weight: Floats, bias: Floats, eps: float, out: Target) -> None:
+    """A block normalises a row of `x`, which it first stores in `stream` as `rms_norm` does."""
+    p.follow_previous_kernel()
+    row, own, step, shared = p.block_index()[0], 4 * p.thread_index(), 4 * p.block_size(), shared_start()
+    total, squares, first = ZERO, ZERO, 0
+    while first < width:
+        four = fetch(x, row, first + own, first + own < width)
+        p.store_4_floats(stream, row * x.stride + first + own, four, first + own < width)
+        total, first = total + (four[0] + four[1]) + (four[2] + four[3]), first + step
+    mean, first = p.divide(_block_sum(total, shared), np.float32(width)), 0
+    while first < width:
+        a, b, c, d = p.load_4_floats(stream, row * x.stride + first + own, first + own < width)
+        squares = p.choose(first + own < width, add_squares(squares, (a - mean, b - mean, c - mean, d - mean)), squares)
+        first += step
+    factor, first = norm_factor(_block_sum(squares, shared + 4 * 32), width, eps), 0
+    while first < width:
+        column = first + own
+        live, first = column < width, first + step
+        a, b, c, d = p.load_4_floats(stream, row * x.stride + column, live)
+        normed, weights = times((a - mean, b - mean, c - mean, d - mean), factor), p.load_4_floats(weight, column, live)
+        put_4(out, row, column, add_products(p.load_4_floats(bias, column, live), normed, weights), live)
+
+
 @kernel(NORM_THREADS, lockstep=True, shared_bytes=NORM_THREADS // 32 * 4)
 def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, out: Target) -> None:
     """A block normalises `width` columns of `x`, and also stores them, with their residual added, in `stream`."""
     p.follow_previous_kernel()
-    row, lane, totals = p.block_index()[0], p.thread_index() & 31, shared_start()
-    squares, first, start = ZERO, 0, p.block_index()[1] * width
+    row, squares, first, start = p.block_index()[0], ZERO, 0, p.block_index()[1] * width
     while first < width:
         column = first + 4 * p.thread_index()
         four = fetch(x, row, start + column, column < width)
         p.store_4_floats(stream, row * x.stride + start + column, four, column < width)
         squares, first = add_squares(squares, four), first + 4 * p.block_size()
-    p.share_float(totals + 4 * p.warp_index(), warp_sum(squares), lane == 0)
-    p.sync_block()
-    squares = warp_sum(p.choose(lane * 32 < p.block_size(), p.shared_float(totals + 4 * lane), ZERO))
-    factor, first = norm_factor(squares, width, eps), 0
+    factor, first = norm_factor(_block_sum(squares, shared_start()), width, eps), 0
     while first < width:
         column = first + 4 * p.thread_index()
         live, first = column < width, first + 4 * p.block_size()

@@ -55,7 +55,7 @@ class Cache:
         kv, positions = self._kv, np.arange(chunk.position, chunk.position + len(queries))
         kv_heads, head_size = kv.heads(op.layer, op.sliding)
         ring, end = kv.window_ring if op.sliding else kv.tail_ring, positions[-1] + 1
-        lasts = np.maximum(positions, chunk.two_way_end * op.is_two_way - 1)
+        lasts = np.clip(chunk.two_way_end - 1, positions, positions + op.reach)
         starts = np.array([[0 if op.sliding else kv.format.tail_start(int(at))] for at in positions])
         if not ring.pages.paged:
             starts = lasts[:, None] + 1

@@ -8,10 +8,10 @@ from functools import partial, singledispatchmethod
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, layer_norm, silu
 
 from warmslot.kernels import kv_codec, ops
-from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, sampled_chunks
+from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, adapter_scales, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, LAYOUTS, WeightType
 from warmslot.kernels.reference.attention import Cache
@@ -170,6 +170,20 @@ class ReferenceRunner(BlockingRunner):
                 own[indexes.tolist()] = torch.tensor(rows[:, op.first : op.first + op.out.width])
 
     @_apply.register
+    def _look_up(self, op: ops.LookUp) -> None:
+        rows = [range(c.position, c.end) if c.coordinates is None else c.coordinates[:, op.axis] for c in self._batch]
+        self._values[op.out] = torch.tensor(op.table[np.concatenate(rows)])
+
+    @_apply.register
+    def _layer_norm(self, op: ops.LayerNorm) -> None:
+        weight, bias = torch.tensor(op.weight), torch.tensor(op.bias)
+        self._values[op.out] = layer_norm(self._values[op.x], [op.x.width], weight, bias, op.eps)
+
+    @_apply.register
+    def _gelu(self, op: ops.Gelu) -> None:
+        self._values[op.out] = gelu(self._values[op.x])
+
+    @_apply.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
         parts = self._values[op.x].unflatten(1, (-1, len(op.weight)))
         self._values[op.out] = rms_norm(parts, op.weight, op.eps).flatten(1)
@@ -178,6 +192,9 @@ class ReferenceRunner(BlockingRunner):
     def _matmul(self, op: ops.Matmul) -> None:
         x = self._values[op.x]
         out = torch.cat([self._input_of(w, x) @ dequantise(w).T for w in op.weights], 1)
+        for part in op.adapters:
+            (down, up), scales = map(torch.tensor, part.read()), adapter_scales(self._batch, op.x.sampled_only)
+            out[:, part.first : part.first + part.rows] += torch.tensor(scales[:, [part.adapter]]) * x @ down.T @ up.T
         if op.residual:
             out += self._values[op.out]
         self._values[op.out] = out if op.bias is None else out + torch.tensor(op.bias)

@@ -125,7 +125,9 @@ def test_a_refusal_names_the_setting_and_failures_bind_no_later_run(model, tmp_p
 
 def test_every_setting_is_known_to_change_results_or_not():
     """A new field of `Settings` belongs in `DECIDING_SETTINGS` or here."""
-    by_content = "model hf_repo hf_file mmproj uses_vision chat_template sampling pooling embeddings"
+    by_content = (
+        "model hf_repo hf_file mmproj uses_vision chat_template sampling pooling embeddings loras applies_loras"
+    )
     neutral = """
         hf_token offline vision_on_gpu media_path fetches_images fetches_private_urls aliases tags replay_replies
         hosts allowed_hosts port api_keys timeout_s slots_endpoint metrics_endpoint web_page ping_interval_s

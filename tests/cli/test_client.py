@@ -207,8 +207,8 @@ async def test_connect_checks_the_key_and_the_address(server):
 async def test_start_raises_the_servers_own_error(tmp_path):
     with pytest.raises(warmslot.StartupError, match=r"^cannot load .*gone\.gguf"):
         await warmslot.start(tmp_path / "gone.gguf")
-    with pytest.raises(warmslot.StartupError, match=r"^--lora"):
-        await warmslot.start(None, "--lora", "adapter.gguf")
+    with pytest.raises(warmslot.StartupError, match=r"^--control-vector"):
+        await warmslot.start(None, "--control-vector", "vector.gguf")
 
 
 @pytest.mark.parametrize("is_unix", [False, True])

@@ -9,7 +9,7 @@ import pytest
 
 from warmslot.errors import StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED
-from warmslot.flags.options import HISTORY_KEY, OPTIONS
+from warmslot.flags.options import HISTORY_KEY, OPTIONS, RERANK_KEY
 from warmslot.flags.parsing import FLAGS, parse_flags
 from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.usage import describe, serve_help
@@ -94,7 +94,7 @@ def test_each_option_names_one_field_and_each_field_has_an_option():
     without_flags = {*vars(Assignment()), "draft.kv_format.tail_tokens", "draft.kv_format.tail_type"}
     derived = {"gpus", "sampling", "shifts_kv"}
     keys = {option.key for option in OPTIONS if option not in SAMPLING}
-    assert sorted(keys - {HISTORY_KEY} | without_flags | derived) == sorted(fields)
+    assert sorted(keys - {HISTORY_KEY, RERANK_KEY} | without_flags | derived) == sorted(fields)
     assert {option.key for option in SAMPLING} <= vars(SamplingParams()).keys()
 
 
@@ -215,7 +215,7 @@ def test_stand_ins(line, meaning, note):
 
 
 def test_the_flags_of_routes_and_media_that_are_not_served_stop_no_start():
-    parsed, notes = parse_flags(["--spm-infill", "--tts-lang", "en"], {"LLAMA_ARG_VIDEO_FPS": "2"})
+    parsed, notes = parse_flags(["--props", "--tts-lang", "en"], {"LLAMA_ARG_VIDEO_FPS": "2"})
     assert parsed == settings() and len(notes) == 3
 
 
@@ -230,10 +230,7 @@ def test_each_ignored_flag_gives_one_line_and_changes_nothing():
 @pytest.mark.parametrize(
     "line",
     [
-        "--lora a.gguf",
         "--mmproj-url p.gguf",
-        "--ssl-key-file k.pem",
-        "--api-prefix /llm",
         "--no-escape",
         "--control-vector-layer-range 1 2",
     ],
@@ -243,7 +240,7 @@ def test_a_flag_that_would_change_results_is_refused_by_name(line):
         settings(line)
 
 
-@pytest.mark.parametrize("variable", ["RERANKING", "SSL_CERT_FILE"])
+@pytest.mark.parametrize("variable", ["MODEL_URL", "AGENT"])
 def test_so_is_its_variable(variable):
     with pytest.raises(StartupError, match=f"^LLAMA_ARG_{variable}: Warmslot does not support"):
         settings(**{f"LLAMA_ARG_{variable}": "1"})

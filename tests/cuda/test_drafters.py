@@ -60,7 +60,7 @@ def test_the_27b_with_its_head_and_projector_fits_32_gb_at_full_context():
 
     memory = gpu_memory(weights, settings, 31 * 10**9)  # the driver and a context take the rest
     limits, offload = plan_limits(weights, settings, memory), Offload.of(weights, settings)
-    assert limits == EngineLimits(1024, 4, 262_144, 4096, states=20, draft_tokens=3)
+    assert limits == EngineLimits(1024, 4, 262_144, 4096, states=20, draft_tokens=3, scored_tokens=32)
     assert memory.working_bytes(limits) > offload.pool_kv.states_bytes(limits) > 20 * 157e6
     assert offload.pool_kv.token_bytes - offload.device_kv.token_bytes == 4 * 2 * 256 // 32 * 18
     with pytest.raises(StartupError, match=r"not enough GPU memory: [23]\d\.\d GB needed"):

@@ -20,7 +20,7 @@ from warmslot.requests import SAMPLERS, EngineRequest, SamplingParams
 from warmslot.settings import DraftSettings
 from warmslot.structured.manager import GrammarManager
 
-ROOMY = EngineLimits(batch_tokens=32, sequences=3, context_tokens=512, pages=24)
+ROOMY = EngineLimits(batch_tokens=32, sequences=3, context_tokens=512, pages=24, scored_tokens=8)
 LOOKING_BACK = [
     SamplingParams(seed=3, repeat_penalty=1.3, frequency_penalty=0.4),
     SamplingParams(seed=4, dry_multiplier=2, dry_allowed_length=1),
@@ -102,7 +102,7 @@ class Rig:
         return self.leases[slot_id]
 
     def begin(self, slot_id, request, reads=True):
-        engine, tokens = self.engine, self.hashed(request.prompt, request.tenant)
+        engine, tokens = self.engine, HashedTokens.of(request, self.engine.identity)
         start = SequenceStart.of(request, tokens, engine.saves.disk, bool(engine.checkpoints))
         if request.cache_reuse:
             held = engine.shiftable_tokens(slot_id, tokens.namespace)

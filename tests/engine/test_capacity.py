@@ -48,7 +48,7 @@ def plan(line, gigabytes=1000, working_bytes=lambda limits: GB, weights=WEIGHTS)
     ],
 )
 def test_flags_size_the_batch_the_slots_and_the_pool(line, expected, caplog):
-    assert astuple(plan(line)) == (*expected, 0, 0, 0)
+    assert astuple(plan(line)) == (*expected, 0, 0, 0, 32)
     assert not caplog.messages
 
 

@@ -34,6 +34,8 @@ def weights(request, tmp_path_factory):
 @contextmanager
 def real_rig(weights, steps_in_flight, per_sequence=32, ram_bytes=0, vocabulary=None, copies=0, **limits):
     capacity, kv = with_states(replace(ROOMY, **limits)), kv_shape(weights.spec)
+    if not kv.has_state:
+        capacity = replace(capacity, states=0)
     if copies:
         capacity = replace(capacity, states=capacity.sequences * (1 + copies))
     runner = CpuRunner(build_ops(weights, hidden_states=True), kv, capacity, threads=1)

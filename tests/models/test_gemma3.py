@@ -126,9 +126,7 @@ def test_the_description_in_stored_digests_has_fixed_names(paths):
     assert (list(local["mixer"]["rope"]), local["ffn"]) == (["frequencies"], {"size": 96})
 
 
-@pytest.mark.parametrize(
-    "changes", [{"attn_logit_softcapping": 50.0}, {"use_bidirectional_attention": True}, {"hidden_activation": "relu"}]
-)
+@pytest.mark.parametrize("changes", [{"attn_logit_softcapping": 50.0}, {"hidden_activation": "relu"}])
 def test_refused_configurations(paths, tmp_path, changes):
     (tmp_path / "model.safetensors").touch()
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text"} | changes))

@@ -17,7 +17,12 @@ from warmslot.loading.builder import host_memory
 from warmslot.settings import PipelineStage, Settings
 
 NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
-PARTS = {"spec": "model", "drafter": SimpleNamespace(spec="small"), "vision": SimpleNamespace(digest=b"1")}
+PARTS = {
+    "spec": "model",
+    "drafter": SimpleNamespace(spec="small"),
+    "vision": SimpleNamespace(digest=b"1"),
+    "adapters": (),
+}
 
 
 @pytest.fixture
@@ -34,7 +39,12 @@ def device_config(share_bytes=0, **parts):
 
 
 @pytest.mark.parametrize(
-    ("parts", "name"), [({"drafter": None}, "drafter"), ({"vision": SimpleNamespace(digest=b"2")}, "projector")]
+    ("parts", "name"),
+    [
+        ({"drafter": None}, "drafter"),
+        ({"vision": SimpleNamespace(digest=b"2")}, "projector"),
+        ({"adapters": [SimpleNamespace(digest=b"3")]}, "adapter"),
+    ],
 )
 def test_a_node_with_another_drafter_or_projector_is_refused(supervisor, parts, name):
     with pytest.raises(StartupError, match=f"its {name} is missing, or not the one"):

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
 Kind = Literal["chat", "completion", "embedding"]
 
 _ANY = {"quantize", "kv_format", "fast_prefill", *vars(OverrideSettings())}
-_GENERATION = {"max_tokens", "grammar", "json_schema", "cache_reuse", "context_shift", "keep_tokens"}
+_GENERATION = {
+    "max_tokens",
+    "grammar",
+    "json_schema",
+    "cache_reuse",
+    "context_shift",
+    "keep_tokens",
+    "infills_suffix_first",
+}
 _CHAT = {
     *("chat_template_kwargs", "jinja", "parses_chat", "prefill_assistant", "image_min_tokens", "image_max_tokens"),
     *("reasoning", "reasoning_format", "reasoning_effort", "reasoning_budget", "reasoning_budget_message"),
@@ -66,6 +74,9 @@ def describe(model: "Model", settings: Settings) -> dict[Kind, MadeBy]:
         "config": _digest(config),
         "tokenizer": _digest([list(tokenizer.pieces), tokenizer.encode("", add_special=True)]),
     }
+    loras = zip(model.weights.adapters, settings.adapters.loras, strict=True)
+    if adapters := [(each.digest.hex(), scale, settings.adapters.applies_loras) for each, (_, scale) in loras]:
+        common["adapters"] = _digest(adapters)
     sampling = _changed(SamplingParams(**model.sampling_defaults | settings.defaults.sampling))
     generation = {"stop_tokens": sorted(tokenizer.stop_tokens), **sampling}
     encoder = {_ENCODER: vision.digest.hex()[:_DIGEST_CHARS]} if vision else {}

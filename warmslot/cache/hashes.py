@@ -5,11 +5,11 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.requests import FIRST_IMAGE_TOKEN
+from warmslot.requests import FIRST_IMAGE_TOKEN, EngineRequest
 
 TOKEN_BYTES = 4
 FULL_PAGE = PAGE_TOKENS * TOKEN_BYTES  # the bytes of a full page's packed tokens
@@ -36,11 +36,20 @@ class Identity:
         parts = self.weights, self.numerics, tenant
         return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
+    def under(self, adapters: bytes) -> "Identity":
+        """Returns the identity of a slot file whose KV was computed under the adapters with this digest."""
+        return replace(self, numerics=adapted(self.numerics, adapters))
+
     def is_model_of(self, saved: "Identity") -> bool:
         """Tells whether a slot file was saved by this model, even if it was converted or computed in another way."""
         if saved.stored:
             return saved.stored == self.stored
         return saved.weights == self.weights or saved.weights in self.old_weights
+
+
+def adapted(digest: bytes, adapters: bytes) -> bytes:
+    """Adds the digest of some adapters to another. Without adapters, that stays as it is."""
+    return hashlib.sha256(digest + adapters).digest() if adapters else digest
 
 
 class PageKey(NamedTuple):
@@ -60,6 +69,12 @@ class HashedTokens:
     namespace: bytes = b""
     packed: bytes = b""
     hashes: bytes = b""
+    adapters: bytes = b""  # the digest of the adapters that `namespace` covers beside a tenant
+
+    @classmethod
+    def of(cls, request: EngineRequest, identity: Identity) -> "HashedTokens":
+        namespace = adapted(identity.namespace(request.tenant), adapters := request.adapters.digest)
+        return cls(namespace, adapters=adapters).extended(request.prompt)
 
     def __len__(self) -> int:
         return len(self.packed) // TOKEN_BYTES
@@ -83,14 +98,14 @@ class HashedTokens:
 
     def first(self, tokens: int) -> "HashedTokens":
         hashes = self.hashes[: tokens // PAGE_TOKENS * HASH_BYTES]
-        return HashedTokens(self.namespace, self.packed[: tokens * TOKEN_BYTES], hashes)
+        return HashedTokens(self.namespace, self.packed[: tokens * TOKEN_BYTES], hashes, self.adapters)
 
     def extended(self, tokens: Iterable[int]) -> "HashedTokens":
         """Returns a copy with more tokens. Only the pages that they fill are hashed."""
         packed = self.packed + pack(tokens)
         keys = chain(self.page_hash(self.full_pages - 1), packed[self.full_pages * FULL_PAGE :])
         hashes = b"".join(key.hash for key in keys if len(key.tokens) == FULL_PAGE)
-        return HashedTokens(self.namespace, packed, self.hashes + hashes)
+        return HashedTokens(self.namespace, packed, self.hashes + hashes, self.adapters)
 
     def shared_tokens(self, other: "HashedTokens") -> int:
         """Returns the length of the common prefix. A hash stands for all tokens up to its page's end, so it bisects."""

@@ -10,6 +10,7 @@ from warmslot.engine.preemption import Admission, StepInFlightError
 from warmslot.engine.reuse.prefix import PageCopier, adopt_pages, find_leader
 from warmslot.engine.sequence import ActiveSequence
 from warmslot.engine.step_budget import StepBudget
+from warmslot.kernels.interface import EngineLimits
 
 MAX_PASSED_OVER_STEPS = 3
 """The most steps in a row for which shorter prompts may keep the oldest prompt from being computed."""
@@ -28,7 +29,7 @@ class ScheduledBatch:
 
 
 def schedule_batch(
-    seqs: list[ActiveSequence], idle: list[Region], cache: PageCache, budget: StepBudget, batch_tokens: int
+    seqs: list[ActiveSequence], idle: list[Region], cache: PageCache, budget: StepBudget, limits: EngineLimits
 ) -> ScheduledBatch:
     """Every sequence that can decode does. Chunks of prefill fill the rest of the step's time, shortest prompt first.
 
@@ -63,7 +64,7 @@ def schedule_batch(
                 prompts[seq] = min(tokens, seq.pending_tokens)
         if prompts:
             is_alone = len(admission.admitted) == 1 and cache.runner.steps_in_flight == 1
-            _add_prefill(batch, prompts, budget, batch_tokens - len(batch.lengths), is_alone)
+            _add_prefill(batch, prompts, budget, limits, is_alone)
             _fit_to_tiles(batch, prompts, budget, cache.runner.step_sizes)
         for seq, length in list(batch.lengths.items()):
             admission.reserve(seq.region, seq.position + length)
@@ -94,8 +95,9 @@ def _without_followers(admitted: Sequence[ActiveSequence], seqs: Sequence[Active
 
 
 def _add_prefill(
-    batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budget: StepBudget, room: int, is_alone: bool
+    batch: ScheduledBatch, prompts: dict[ActiveSequence, int], budget: StepBudget, limits: EngineLimits, is_alone: bool
 ) -> None:
+    room, scoring_room = limits.batch_tokens - limits.image_room - len(batch.lengths), limits.scored_tokens
     oldest = next(iter(prompts))
     overdue = oldest if oldest.passed_over_steps >= MAX_PASSED_OVER_STEPS else None
     for seq in sorted(prompts, key=lambda seq: 0 if seq is overdue else prompts[seq]):
@@ -106,6 +108,10 @@ def _add_prefill(
             length = least  # it takes longer than a step should, and may need the limits' `image_room`
         if length <= 0:
             break
+        if seq.scorer:  # its first scored token takes the draw that every sequence has
+            unscored = max(0, seq.scorer.next_row - seq.position)
+            length = min(length, unscored + max(1, scoring_room))
+            scoring_room -= max(0, length - unscored)
         batch.lengths[seq] = length
         batch.prefill_work += length * budget.token_work(seq.position)
         room -= length

@@ -21,7 +21,9 @@ from warmslot.engine.overlap import ChunkResult, StepOverlap
 from warmslot.engine.reuse.prefix import link_prefix_sharers
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter, TailShifter
 from warmslot.engine.reuse.states import CheckpointedState, SequenceState
+from warmslot.engine.sampling.pooling import LoadedHeads, pooler_for
 from warmslot.engine.sampling.sampler import RequestSampler
+from warmslot.engine.sampling.scoring import PromptScorer
 from warmslot.engine.sequence import ActiveSequence, PreparedRequest
 from warmslot.engine.speculation.speculator import Speculator
 from warmslot.engine.start import SequenceStart
@@ -29,6 +31,7 @@ from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.models.spec import PoolingHeads
 from warmslot.requests import EngineOutput, EngineRequest
 from warmslot.settings import DiskSettings, DraftSettings
 
@@ -63,12 +66,14 @@ class Engine:
         grammars: "GrammarManager | None" = None,
         encoder_cache: EncoderCache | None = None,
         draft: DraftSettings = DraftSettings(),  # noqa: B008 (it is frozen)
+        heads: PoolingHeads = PoolingHeads(),  # noqa: B008
     ) -> None:
         self._runner = runner
         self._limits = limits
         self._vocab_size = vocab_size
         self._budget = budget
         self._grammars = grammars
+        self._heads = LoadedHeads(heads)
         self._encoder_cache = encoder_cache
         self._failures: list[tuple[int, WarmslotError]] = []
         self._keeps_idle_pages = settings.keeps_idle_pages
@@ -102,11 +107,14 @@ class Engine:
         sampler = RequestSampler(request, self._vocab_size)
         if request.max_tokens and sampler.looks_back:
             sampler.draw(history)  # penalties and DRY index the whole history on their first draw
-        return PreparedRequest(request, start.saves, Region(self.cache, start.prompt), sampler, images, history)
+        top = request.prompt_logprobs
+        scorer = None if top is None else PromptScorer(request.prompt, min(top, self._vocab_size))
+        region, pooler = Region(self.cache, start.prompt), pooler_for(request, self._heads)
+        return PreparedRequest(request, start.saves, region, sampler, images, history, scorer, pooler)
 
     def begin(self, lease: Lease, request: EngineRequest) -> int:
         """Prepares a request and begins it, for a caller that has no slot. No runs are shifted for cache reuse."""
-        prompt = HashedTokens(self.identity.namespace(request.tenant)).extended(request.prompt)
+        prompt = HashedTokens.of(request, self.identity)
         start = SequenceStart.of(request, prompt, self.saves.disk, bool(self.checkpoints))
         return self.begin_prepared(lease, start, self.prepare(start))
 
@@ -119,6 +127,9 @@ class Engine:
         slot.is_open = True
         grammar_state = self._grammar_state(request)
         opened = self._open_region(slot, prepared.region, start._replace(request=request))
+        if prepared.scorer:
+            self._find_scores(prepared.scorer, opened.region, request.cache_prompt)
+            opened = opened._replace(found_tokens=min(opened.found_tokens, prepared.scorer.next_row))
         state = SequenceState(lease.slot_id)
         if self.checkpoints:
             state = CheckpointedState(self.checkpoints, start, opened.region, lease.slot_id, slot.state_key)
@@ -265,6 +276,15 @@ class Engine:
         found = new.touch_cached_prefix() if request.cache_prompt else 0
         return OpenedRegion(new, kept_tokens, self.prefixes.find(start.prompt) if found and self.checkpoints else found)
 
+    def _find_scores(self, scorer: PromptScorer, region: Region, uses_cache: bool) -> None:
+        """Takes the scores that the cache has, and those of other regions' pages that are not sealed yet."""
+        if not uses_cache:
+            return
+        scorer.add_cached(region.cached())
+        for other in self._regions():
+            if other.scores is not None and other.namespace == region.namespace:
+                scorer.add(0, other.scores[: common_prefix_length(other.tokens, region.tokens)])
+
     def _grammar_state(self, request: EngineRequest) -> "GrammarState | None":
         if self._grammars:
             return self._grammars.grammar_state_for(request, is_alone=not self._seqs)
@@ -287,8 +307,7 @@ class Engine:
                 break
             if self.checkpoints:
                 self.checkpoints.start_step()
-            step_tokens = self._limits.batch_tokens - self._limits.image_room
-            batch = schedule_batch(seqs, self._idle, self.cache, self._budget, step_tokens)
+            batch = schedule_batch(seqs, self._idle, self.cache, self._budget, self._limits)
             if speculator and batch.lengths:
                 speculator.add_drafts(batch, overlap.is_overlapped)
             if not batch.lengths:

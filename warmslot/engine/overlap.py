@@ -69,7 +69,7 @@ class StepOverlap:
         for seq, length in batch.lengths.items():
             seq.region.last_step = self.submitted_steps
             chunks.append(chunk := seq.advance(length, draws, batch.drafts.get(seq)))
-            draws += 1 + len(chunk.checks) if chunk.draw else 0
+            draws += 1 + len(chunk.checks) + len(chunk.scoring) if chunk.draw else 0
         self._report_two_way_tokens(chunks)
         is_late = any(chunk.draw is LATE_DRAW for chunk in chunks)
         (self._runner.submit_forward if is_late else self._runner.submit)(chunks)
@@ -112,7 +112,7 @@ class StepOverlap:
         results, row, draw = [], 0, 0
         for seq, chunk in zip(step.batch.lengths, step.chunks, strict=True):
             states = None if hidden is None else hidden[row : (row := row + len(chunk.tokens))]
-            answers = drawn[draw : (draw := draw + 1 + len(chunk.checks))] if chunk.draw else []
+            answers = drawn[draw : (draw := draw + 1 + len(chunk.checks) + len(chunk.scoring))] if chunk.draw else []
             if seq not in step.dropped:
                 results.append((seq, chunk, answers, states))
         return results

@@ -18,8 +18,9 @@ from warmslot.engine.reuse.boundaries import CheckpointBoundary
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter
 from warmslot.engine.reuse.sources import SourceCounter
 from warmslot.engine.reuse.states import SequenceState
-from warmslot.engine.sampling.pooling import Pooler
+from warmslot.engine.sampling.pooling import EncoderPooler, Pooler
 from warmslot.engine.sampling.sampler import RequestSampler
+from warmslot.engine.sampling.scoring import PromptScorer
 from warmslot.engine.start import MAX_LEAD_TOKENS
 from warmslot.errors import WarmslotError
 from warmslot.kernels.interface import SequenceChunk
@@ -43,6 +44,8 @@ class PreparedRequest(NamedTuple):
     sampler: RequestSampler
     images: RequestImages | None
     history: list[int]  # the prompt as the sampler sees it, with a token of the vocabulary for each image token
+    scorer: PromptScorer | None
+    pooler: Pooler | EncoderPooler | None
 
 
 class ActiveSequence:
@@ -75,7 +78,8 @@ class ActiveSequence:
         self.dropped_tokens = self.tokens_in_flight = self.acknowledged_tokens = 0
         self.passed_over_steps = 0  # the steps in a row that read other prompts and nothing of this one
         self.is_over = self.has_finished = False
-        self.pooler = Pooler(request.pooling, len(request.prompt)) if request.pooling else None
+        self.pooler = prepared.pooler
+        self.scorer = prepared.scorer  # until the prompt has been read
         self.sources = SourceCounter(region.length, opened.kept_tokens)
         self.saves = prepared.saves
         self._sampler, self._shifter, self._context_tokens = prepared.sampler, shifter, context_tokens
@@ -125,6 +129,8 @@ class ActiveSequence:
     @property
     def two_way_tokens(self) -> int:
         """How many pending tokens see each other. Its next chunk must take them all, even past a boundary."""
+        if self.request.inputs:
+            return self.pending_tokens
         return max(0, self.images.two_way_end(self.position) - self.position) if self.images else 0
 
     @property
@@ -135,7 +141,15 @@ class ActiveSequence:
     @property
     def cache_limit(self) -> int:
         """How far the cache may take it. The last token is computed, since a draw needs its logits."""
-        wanted = len(self.region.tokens) - 1
+        return self._cache_limit(self.scorer.next_row if self.scorer else len(self.region.tokens) - 1)
+
+    def awaited_tokens(self, other: "ActiveSequence", shared_tokens: int) -> int:
+        """Returns how far the cache may take it, once another sequence has computed a prefix that they share."""
+        if self.scorer and other.scorer and other.scorer.top >= self.scorer.top:
+            return self._cache_limit(min(shared_tokens, len(other.request.prompt)) - 1)
+        return min(shared_tokens, self.cache_limit)
+
+    def _cache_limit(self, wanted: int) -> int:
         return min(wanted if self.request.cache_prompt else min(wanted, self.reached_tokens), self.exact_horizon)
 
     @property
@@ -209,19 +223,23 @@ class ActiveSequence:
             masks = self.grammar_state.draft_masks if self.grammar_state else [None] * len(draft)
             *checks, draw = *chunk.draws, *self._sampler.draft_draws(self.history, draft, masks)
             chunk = chunk._replace(tokens=[*chunk.tokens, *draft], draw=draw, checks=checks)
-        return self._with_images(chunk)
+        return self._completed(chunk)
 
     def head(self) -> SequenceChunk:
         """Returns the chunk that a draft model goes on from."""
         draw = self.next_draw()
         chunk = SequenceChunk([self.region.tokens[-1]], self.position, self.region.pages, draw, self.state.number)
-        return self._with_images(chunk)
+        return self._completed(chunk)
 
     def next_draw(self) -> SamplerInput:
         """Returns the draw after the tokens that the host has seen."""
         return self._sampler.draw(self.history, self.grammar_state.mask if self.grammar_state else None)
 
-    def _with_images(self, chunk: SequenceChunk) -> SequenceChunk:
+    def _completed(self, chunk: SequenceChunk) -> SequenceChunk:
+        if scales := self.request.adapters.scales:
+            chunk = chunk._replace(adapters=scales)
+        if self.request.inputs and isinstance(self.pooler, EncoderPooler):
+            return chunk._replace(coordinates=self.pooler.coordinates, two_way_end=chunk.end)
         return self.images.insert_into(chunk) if self.images else chunk
 
     def _advance(self, length: int, draw_index: int) -> SequenceChunk:
@@ -229,8 +247,13 @@ class ActiveSequence:
         unseen_tokens = self.length - len(region.tokens)
         tokens = [~self._draw_index] if unseen_tokens else region.tokens[position : position + length].tolist()
         self.tokens_in_flight += length
+        scoring = self.scorer.draws(position, position + length) if self.scorer else ()
         if position + length < self.length or self.request.max_tokens == 0:
-            return SequenceChunk(tokens, position, region.pages, None, self.state.number)
+            if not scoring:
+                return SequenceChunk(tokens, position, region.pages, None, self.state.number)
+            # Draws belong to a chunk's last rows, so the prompt's last token gets one that nothing reads.
+            *scoring, draw = scoring if position + length < self.length else (*scoring, SamplerInput())
+            return SequenceChunk(tokens, position, region.pages, draw, self.state.number, scoring=scoring)
         if not unseen_tokens:
             draw = self.next_draw()
         elif self.draws_late:
@@ -239,8 +262,8 @@ class ActiveSequence:
             mask = self.grammar_state.mask if self.grammar_state else None
             draw = self._sampler.draw_ahead(self.history, self._draw_index, mask)
         self.length += 1
-        self._draw_index = draw_index
-        return SequenceChunk(tokens, position, region.pages, draw, self.state.number)
+        self._draw_index = draw_index + len(scoring)
+        return SequenceChunk(tokens, position, region.pages, draw, self.state.number, scoring=scoring)
 
     def commit(
         self, chunk: SequenceChunk, answers: Sequence[SamplerOutput], states: NDArray[np.float32] | None, now: float
@@ -249,6 +272,8 @@ class ActiveSequence:
 
         A drafted token that equals the draw before it is committed as a step of its own would have been.
         """
+        if self.scorer:
+            return [self._commit_scored(self.scorer, chunk, answers, now)]
         certain_tokens = len(chunk.tokens) - len(chunk.checks)
         self._drafted_tokens += len(chunk.checks)
         outputs = [self._commit(certain_tokens, answers[0] if answers else None, states, now)]
@@ -265,6 +290,23 @@ class ActiveSequence:
             outputs.append(self._commit(1, drawn, None, now))
         self.region.unreserve(self.region.length)
         return outputs
+
+    def _commit_scored(
+        self, scorer: PromptScorer, chunk: SequenceChunk, answers: Sequence[SamplerOutput], now: float
+    ) -> EngineOutput:
+        """Takes in a chunk of a prompt that is being scored. The output of the last one has all the scores."""
+        is_last = chunk.end == self._prompt_tokens
+        scorer.add_drawn(chunk.end - len(answers), answers[:-1] if is_last else answers)
+        self.region.scores = scorer.scores
+        for other, shared_tokens in self.prefix_sharers.items():
+            if other.scorer:
+                other.scorer.add(0, scorer.scores[:shared_tokens])
+        drawn = answers[-1] if is_last and self.request.max_tokens else None
+        output = self._commit(len(chunk.tokens), drawn, None, now)
+        if not is_last:
+            return output
+        self.scorer = None
+        return output._replace(scores=scorer.scores.tobytes())
 
     def _commit(
         self, length: int, drawn: SamplerOutput | None, states: NDArray[np.float32] | None, now: float
@@ -326,7 +368,7 @@ class ActiveSequence:
             del other.prefix_sharers[self]
         self.prefix_sharers.clear()
         # This gives back the pages reserved beyond it. An embedded document would only push chats out of the cache.
-        self.region.truncate(0 if self.pooler else self.region.length)
+        self.region.truncate(0 if self.pooler and not self.request.cache_prompt else self.region.length)
         self.region.seal()
 
     def close_state(self, kept_tokens: int | None) -> None:

@@ -56,23 +56,19 @@ _IGNORED = {
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS;
-        --sleep-idle-seconds N; --reuse-port $; --spm-infill; --tts-lang CODE; --tts-voice NAME;
+        --sleep-idle-seconds N; --reuse-port $; --tts-lang CODE; --tts-voice NAME;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
-        --models-max N $; --models-memory-margin N $; --lora-init-without-apply;
+        --models-max N $; --models-memory-margin N $;
         --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $
     """,
 }
 
 # Dropping one of these would change replies, serve another model or weaken the server's protection.
 _REFUSED = {
-    "adapters or control vectors": """
-        --lora FILE; --lora-scaled LIST; --control-vector FILE; --control-vector-scaled LIST;
-        --control-vector-layer-range START END
-    """,
+    "control vectors": "--control-vector FILE; --control-vector-scaled LIST; --control-vector-layer-range START END",
     "slot limits apart from -c and -np": "--kv-unified-per-slot N $",
     "encoders from a URL": "-mmu --mmproj-url URL $",
-    "reranking": "--rerank --reranking $RERANKING =off",
     "server-wide changes to how prompts and replies are built": """
         -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --spec-synth-len X $; --spec-synth-rates LIST $

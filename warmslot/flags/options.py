@@ -8,8 +8,8 @@ from warmslot.flags.values import choice, integer, number
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 MAX_SLOTS = 256
 
-HISTORY_KEY = "history_variables"
-"""This is the only key that names no field. Its value is merged into the chat template's variables."""
+HISTORY_KEY, RERANK_KEY = "history_variables", "reranks"
+"""These keys name no field. The first is merged into the chat template's variables, and the second sets the pooling."""
 
 SECTIONS: dict[str, tuple[Option, ...]] = {}
 
@@ -30,6 +30,12 @@ SECTIONS["Model"] = (
         "variables for the chat template, as a JSON object",
         values.json_object,
     ),
+)
+
+SECTIONS["Adapters"] = (
+    option("--lora PATHS", "loras", "LoRA adapters: GGUF files or PEFT folders", values.loras, repeats=True),
+    option("--lora-scaled PATH:SCALE,...", "loras", "adapters with their scales", values.scaled_loras, repeats=True),
+    option("--lora-init-without-apply", "applies_loras", "start every adapter at the scale 0", values.opposite_switch),
 )
 
 SECTIONS["RoPE and metadata"] = (
@@ -118,7 +124,7 @@ SECTIONS["Images"] = (
     option("--media-allow-private-urls $", "fetches_private_urls", "fetch URLs of private hosts too"),
 )
 
-SECTIONS["Constraints and embeddings"] = (
+SECTIONS["Constraints, embeddings and infill"] = (
     option("--grammar GBNF", "grammar", "grammar for the requests that bring no constraint", str),
     option("--grammar-file FILE", "grammar", "that grammar, from a file", values.text_file),
     option("-j --json-schema JSON", "json_schema", "JSON schema for those requests", values.json_object),
@@ -131,8 +137,15 @@ SECTIONS["Constraints and embeddings"] = (
     option(
         "--pooling TYPE $",
         "pooling",
-        "how tokens make an embedding: none, mean, cls or last (default: the model's, else mean)",
+        "how tokens make an embedding: none, mean, cls, last or rank (default: the model's, else mean)",
     ),
+    option(
+        "--rerank --reranking $RERANKING",
+        RERANK_KEY,
+        "serve the model as a reranker, as --pooling rank does",
+        values.switch,
+    ),
+    option("--spm-infill", "infills_suffix_first", "put the suffix before the prefix when infilling"),
     option("--embd-normalize N", "embedding_norm", "p of an embedding's norm; -1 is none", integer(-1)),
 )
 

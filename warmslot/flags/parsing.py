@@ -12,7 +12,7 @@ from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.flags.foreign import IGNORED, REFUSED, stand_in
 from warmslot.flags.kinds import ENV_PREFIX, Flag, Ignored, Option, Refused
-from warmslot.flags.options import DEFAULT_MODEL, HISTORY_KEY, OPTIONS
+from warmslot.flags.options import DEFAULT_MODEL, HISTORY_KEY, OPTIONS, RERANK_KEY
 from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.values import FOREIGN_DRAFTERS, switch
 from warmslot.kernels.kv_format import KvFormat
@@ -80,6 +80,8 @@ def _resolved(given: dict[str, Any]) -> dict[str, Any]:
         if "hf_file" in given:
             raise StartupError("--hf-file: needs --hf-repo")
         given.setdefault("model", DEFAULT_MODEL)
+    if given.pop(RERANK_KEY, False):
+        given["pooling"] = "rank"
     variables = given.pop(HISTORY_KEY, {}) | given.get("chat_template_kwargs", {})
     device, gpus = given.get("device", ("auto", ()))
     kv = {name: given.pop(key) for name in vars(KvFormat()) if (key := f"kv_format.{name}") in given}

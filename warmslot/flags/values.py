@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from warmslot.requests import MAX_ADAPTER_SCALE
+
 _SWITCH = dict.fromkeys(("on", "true", "enabled", "1"), True) | dict.fromkeys(("off", "false", "disabled", "0"), False)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _NGRAM_NAMES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
@@ -181,6 +183,17 @@ def folder(text: str) -> str:
     if not os.path.isdir(absolute := path(text)):  # noqa: PTH112 - Path's raises on a long name
         raise ValueError(f"{text!r} is not a folder")
     return absolute
+
+
+def loras(text: str) -> tuple[tuple[str, float], ...]:
+    return tuple((path(each), 1.0) for each in comma_list(text))
+
+
+def scaled_loras(text: str) -> tuple[tuple[str, float], ...]:
+    pairs = [each.rpartition(":") for each in comma_list(text)]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError(f"expected PATH:SCALE, got {text!r}")
+    return tuple((path(name), number(-MAX_ADAPTER_SCALE, MAX_ADAPTER_SCALE)(scale)) for name, _, scale in pairs)
 
 
 def future_folder(text: str) -> str:

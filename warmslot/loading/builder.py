@@ -13,6 +13,7 @@ from warmslot.engine.speculation.draft_lengths import draft_limits
 from warmslot.engine.step_budget import StepBudget
 from warmslot.errors import NotEnoughMemoryError
 from warmslot.kernels.cuda.runtime import switches
+from warmslot.kernels.encoder import MAX_STEP_INPUTS, EncoderRunner, encoder_limits
 from warmslot.kernels.interface import EngineLimits, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
@@ -43,6 +44,12 @@ BASE_PROCESS_BYTES = 700 << 20
 SLOT_PROCESS_BYTES = 50 << 20
 GPU_RESERVE_BYTES = 512 << 20  # for the kernels' code, the graphs and the allocator's rounding
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
+PACKED_TOKENS = 2048
+"""A request to an encoder may pack inputs up to this many tokens."""
+
+SCORED_TOKENS = 32
+"""A step computes the logprobs of this many prompt tokens. Each needs a row of logits and the sampler's room for it."""
+
 SPLIT_GRAIN_TOKENS = 256
 MIN_FITTED_TOKENS = 4096
 FITTED_SHARE = 0.8
@@ -73,7 +80,8 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
 
     def working_bytes(limits: EngineLimits) -> int:
         ops, is_fast = offload.device_ops(), settings.hardware.fast_prefill
-        runner_bytes = device_bytes(ops, offload.device_kv, limits, is_fast)
+        own = encoder_limits(limits) if weights.spec.encoder else limits
+        runner_bytes = device_bytes(ops, offload.device_kv, own, is_fast)
         if (drafter := weights.drafter) and offload.is_last:
             sizes = drafter_sizes(drafter, limits, offload.device_layers)
             runner_bytes += device_bytes(drafter_ops(drafter, offload.device_layers), *sizes, is_fast, ops)
@@ -116,7 +124,7 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
     if is_cut:
         message = "the context is cut from %d to %d tokens to fit in %s; -c sets it"
         log.warning(message, whole, plan.pool_tokens, memory.name)
-    elif batch.context_tokens > whole:
+    elif batch.context_tokens > whole and not weights.spec.encoder:
         hint = f"--rope-scale or --override-kv {weights.spec.architecture}.context_length=int:N raises that"
         log.warning("a slot's context is capped at the %d tokens that the model was trained on; %s", trained, hint)
     return plan.limits
@@ -170,7 +178,7 @@ def _fitted_tokens(
     wanted = trained * (1 if batch.kv_unified and settings.hardware.device != "cuda" else batch.slots)
     least = max(MIN_FITTED_TOKENS, settings.assigned.least_context_tokens * (1 if batch.kv_unified else batch.slots))
 
-    if not page_bytes:  # a stage with only window layers
+    if not page_bytes or weights.spec.encoder:  # a stage with only window layers has no pages
         return wanted
 
     def fitting(spare_bytes: int) -> int:
@@ -182,6 +190,8 @@ def _fitted_tokens(
 
 def _limits_for(pool_tokens: int, states: int, weights: ModelWeights, settings: DeviceSettings) -> EngineLimits:
     batch, trained = settings.batch, weights.spec.trained_context
+    if weights.spec.encoder:
+        return _limits_of_encoder(min(pool_tokens, trained), settings)
     if batch.kv_unified:
         context_tokens = min(pool_tokens, trained)
         pages = min(pages_for(pool_tokens), batch.slots * pages_for(context_tokens))
@@ -194,7 +204,16 @@ def _limits_for(pool_tokens: int, states: int, weights: ModelWeights, settings: 
     image_tokens = min(weights.vision.two_way_tokens, context_tokens) if weights.vision else 0
     image_room = max(0, image_tokens + batch.slots - 1 - step_tokens)  # the other slots may decode in an image's step
     draft_tokens = max(draft_limits(_usable_drafters(settings.draft, weights)))
-    return EngineLimits(step_tokens + image_room, batch.slots, context_tokens, pages, states, draft_tokens, image_room)
+    sizes = step_tokens + image_room, batch.slots, context_tokens, pages, states
+    return EngineLimits(*sizes, draft_tokens, image_room, SCORED_TOKENS)
+
+
+def _limits_of_encoder(input_tokens: int, settings: DeviceSettings) -> EngineLimits:
+    """A request's context holds the inputs that it packs, and a step takes a whole request. A GPU's takes several."""
+    request_tokens, slots = max(input_tokens, PACKED_TOKENS), settings.batch.slots
+    step_tokens = max(request_tokens, 4 * PACKED_TOKENS * (settings.hardware.device == "cuda"))
+    pages = max(slots * pages_for(request_tokens + 1), pages_for(step_tokens) + MAX_STEP_INPUTS)
+    return EngineLimits(step_tokens, slots, request_tokens + 1, pages)
 
 
 def _usable_drafters(draft: DraftSettings, weights: ModelWeights) -> DraftSettings:
@@ -225,7 +244,7 @@ def load_engine(
     runner = runner or load_runner(weights, limits, settings)
     caching = cache_settings(weights, runner, limits, settings)
     draft = _usable_drafters(settings.draft, weights)
-    engine = Engine(runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, draft)
+    engine = Engine(runner, limits, spec.vocab_size, budget, caching, grammars, encoder_cache, draft, weights.heads)
     tiers = engine.cache.tier_tokens()
     in_ram = "any number" if tiers["ram"] is None else f"{tiers['ram']:,}"
     log.info("the cache holds %s tokens in the KV pool, and %s more in RAM", f"{tiers['device']:,}", in_ram)
@@ -243,6 +262,8 @@ def load_runner(weights: ModelWeights, limits: EngineLimits, settings: DeviceSet
         drafter_ops(
             weights.drafter, stages[-1].layers if (stages := settings.assigned.stages) else offload.device_layers
         )
+    if weights.spec.encoder:
+        return EncoderRunner(build(offload.device_ops(), offload.device_kv, encoder_limits(limits)), offload.device_kv)
     if len(settings.assigned.stages) > 1:
         from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
 

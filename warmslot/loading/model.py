@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from warmslot.chat.content import PartsTemplate
 from warmslot.loading.unused_overrides import unused_overrides
 from warmslot.loading.window_cache import with_window_cache
+from warmslot.models.adapters import with_adapter
 from warmslot.models.architecture import with_kv_format
 from warmslot.models.loaders.files import failing_as
 from warmslot.models.location import locate
@@ -36,10 +38,16 @@ class Model:
     sampling_defaults: dict[str, Any]  # the `SamplingParams` fields that the model's files set
     pooling: Pooling | None = None  # the pooling that the model's files ask for
     no_vision_reason: str = ""  # why it reads no images, although such a model can
+    rerank_prompt: str = ""  # as `Family.rerank_prompt`
 
     def pooling_under(self, settings: Settings) -> Pooling | None:
         """Returns None if it serves no embeddings. Those of a chat model retrieve poorly, so a flag must ask."""
         return settings.embedding.pooling or self.pooling or ("mean" if settings.embedding.embeddings else None)
+
+    def vector_width(self, pooling: Pooling) -> int:
+        heads = self.weights.heads
+        layers = () if pooling == "none" else heads.classifier if pooling == "rank" else heads.projection
+        return layers[-1].rows if layers else self.weights.spec.hidden_size
 
     @property
     def parameter_count(self) -> int:
@@ -77,7 +85,8 @@ def open_model(settings: DeviceSettings) -> Model:
     bos, eos = ("" if token is None else tokenizer.decode([token]) for token in (tokenizer.bos_id, tokenizer.eos_id))
     source = template_source(settings.template.chat_template, contents.template_source, jinja=settings.template.jinja)
     has_template = settings.template.chat_template or contents.template_source
-    if not (has_template or contents.pooling) and needs_own_template(path, tokenizer):
+    pooling = contents.pooling or _implied_pooling(name, contents.weights)
+    if not (has_template or pooling) and needs_own_template(path, tokenizer):
         log.warning("serving no chats: %s", NO_TEMPLATE)
         source = REFUSING_TEMPLATE
     culprit = "the given chat template" if settings.template.chat_template else f"the chat template of {name}"
@@ -85,7 +94,18 @@ def open_model(settings: DeviceSettings) -> Model:
         marker = vision.layout.marker if vision else ""
         template = PartsTemplate(source, marker, settings.template.chat_template_kwargs, bos_token=bos, eos_token=eos)
         template.check(settings.template.chat_template_kwargs)
-    weights = with_window_cache(contents.weights, settings)
+    weights = contents.weights if contents.weights.spec.encoder else with_window_cache(contents.weights, settings)
+    for adapter_path, _ in settings.adapters.loras:
+        with failing_as(f"cannot load the adapter {adapter_path}"):
+            weights = with_adapter(weights, Path(adapter_path))
     weights = with_kv_format(weights, settings.cache.kv_format, settings.cache.swa_full)
     weights = replace(weights, vision=vision, drafter=find_drafter(path, weights, tokenizer, settings))
-    return Model(name, str(path), weights, tokenizer, template, contents.sampling_defaults, contents.pooling, why_not)
+    defaults = contents.sampling_defaults
+    return Model(name, str(path), weights, tokenizer, template, defaults, pooling, why_not, contents.rerank_prompt)
+
+
+def _implied_pooling(name: str, weights: ModelWeights) -> Pooling | None:
+    """Only its name tells a folder with a reranker from one with a chat model of the same family."""
+    if weights.heads.classifier and "reranker" in name.lower():
+        return "rank"
+    return "mean" if weights.spec.encoder else None

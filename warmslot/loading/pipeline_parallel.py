@@ -254,7 +254,7 @@ class PipelineParallelRunner(LayeredRunner):
 
     def submit(self, batch: Sequence[SequenceChunk]) -> None:
         batch = [chunk._replace(tokens=list(chunk.tokens), pages=list(chunk.pages)) for chunk in batch]
-        unsampled = [chunk._replace(draw=None, checks=[SamplerInput()] * len(chunk.checks)) for chunk in batch]
+        unsampled = [each._replace(draw=None, checks=[SamplerInput()] * len(each.checks), scoring=()) for each in batch]
         for stage in self._earlier:
             stage.tell("step", unsampled)
             unsampled = [chunk._replace(inserted=None) for chunk in unsampled]

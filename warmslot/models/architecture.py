@@ -8,7 +8,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.kv_format import BLOCK_CHANNELS, MIN_GROUPED_HEAD_SIZE, KvFormat, is_grouped, is_quantised
 from warmslot.kernels.kv_spec import KvHeads, KvShape, RecurrentShape
 from warmslot.kernels.ops import Buffer, Op
-from warmslot.models.decoder import build_decoder, prefill_layers
+from warmslot.models.decoder import build_decoder, build_encoder, prefill_layers
 from warmslot.models.drafter_graphs import expected_in_assistant, expected_in_head
 from warmslot.models.graph import Graph, TensorInfo
 from warmslot.models.spec import DeltaNetSpec, ModelSpec, ModelWeights, MoeSpec
@@ -24,6 +24,7 @@ def kv_shape(spec: ModelSpec, layers: range | None = None) -> KvShape:
     paged, in_window = (tuple(KvHeads(each.kv_heads, each.head_size) for each in kind) for kind in (full, sliding))
     if not spec.layers_with("full") and (layers is None or layers.stop == len(spec.layers)):
         paged = (_BLANK_LAYER,)
+    paged = paged[:1] if spec.encoder else paged
     mixers = [spec.layers[at].mixer for at in spec.layers_with("recurrent", layers)]
     recurrent = next((each.shape(len(mixers)) for each in mixers if isinstance(each, DeltaNetSpec)), RecurrentShape())
     return KvShape(paged, in_window, sliding[0].window if sliding else 0, recurrent, spec.kv_format)
@@ -32,7 +33,7 @@ def kv_shape(spec: ModelSpec, layers: range | None = None) -> KvShape:
 def with_kv_format(weights: ModelWeights, kv_format: KvFormat, swa_full: bool = False) -> ModelWeights:
     """Raises StartupError if the heads do not suit the format. `swa_full` keeps window layers whole, in pages."""
     spec = weights.spec.with_attention(keeps_window_only=False) if swa_full else weights.spec
-    kv_format = kv_format if spec.layers_with("full") else KvFormat()
+    kv_format = kv_format if spec.layers_with("full") and not spec.encoder else KvFormat()
     for kind, size in ((kind, heads.head_size) for kind in kv_format.types for heads in kv_shape(spec).paged):
         if is_grouped(kind) and size < MIN_GROUPED_HEAD_SIZE:
             raise StartupError(f"a KV cache in {kind} needs heads of {MIN_GROUPED_HEAD_SIZE} or more, not of {size}")
@@ -62,7 +63,7 @@ def expected_tensors(spec: ModelSpec) -> dict[str, TensorInfo]:
         return expected_in_assistant(spec)
     if spec.is_mtp_head:
         return expected_in_head(spec)
-    build_decoder(g := Graph(spec, None, range(len(spec.layers))))
+    (build_encoder if spec.encoder else build_decoder)(g := Graph(spec, None, range(len(spec.layers))))
     return g.tensors
 
 
@@ -78,7 +79,11 @@ def build_ops(
     layers = range(len(spec.layers)) if layers is None else layers
     if not layers or layers.step != 1 or not {layers.start, layers.stop} <= set(spec.split_points()):
         raise ValueError(f"{layers} is no stretch of the model's {len(spec.layers)} layers that can run on its own")
-    build_decoder(g := Graph(spec, weights, layers, host_expert_layers), hidden_states, weights.has_assistant)
+    g = Graph(spec, weights, layers, host_expert_layers)
+    if spec.encoder:
+        build_encoder(g)
+    else:
+        build_decoder(g, hidden_states, weights.has_assistant)
     return g.ops
 
 

@@ -8,6 +8,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.models.architecture import expected_tensors
 from warmslot.models.loaders.tensors import StoredWeight, Tensor
+from warmslot.models.pooling_heads import split_heads
 from warmslot.models.quant import Scheme, is_supported, unpacking_of, unsupported
 from warmslot.models.spec import AttentionSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
 
@@ -70,7 +71,7 @@ def _sizes(layer: LayerSpec) -> Iterator[tuple[str, int, int]]:
 
 def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
     """Reads the vectors and no matrix. The spec must have passed `check_spec`."""
-    expected = expected_tensors(spec)
+    expected, (tensors, heads) = expected_tensors(spec), split_heads(spec, tensors)
     _check_types(matrices := {name: t for name, t in tensors.items() if name in expected and expected[name].is_matrix})
     for name, tensor in tensors.items():
         if name not in expected:
@@ -90,6 +91,7 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
         spec,
         {name: StoredWeight.of(tensor, types[name]) for name, tensor in matrices.items()},
         {name: tensor.read_vector() for name, tensor in tensors.items() if name not in matrices},
+        heads=heads,
     )
 
 

@@ -1,4 +1,4 @@
-"""Puts a family's blocks in order, between the embeddings and the sampling, in a `Graph`."""
+"""Puts a family's blocks in order, after the embeddings and before the sampling or the pooling, in a `Graph`."""
 
 from dataclasses import replace
 from typing import cast
@@ -32,6 +32,16 @@ def build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = F
         build_halves(g, _halves(g)[1], stream)
         out = g.norm("output_norm", stream, Buffer(stream.width))
         g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
+
+
+def build_encoder(g: Graph) -> None:
+    family, stream = families()[g.spec.architecture], g.embed()
+    family.after_embeddings(g, stream)
+    g.rope_angles()
+    build_halves(g, range(2 * len(g.spec.layers)), stream)
+    step, g.ops = g.ops, []
+    out = family.after_blocks(g, stream)
+    g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
 
 
 def build_blocks(g: Graph, stream: Buffer) -> Buffer:

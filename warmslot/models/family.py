@@ -22,18 +22,25 @@ class Family(ABC):
 
     architecture: ClassVar[str]  # GGUF's name for it
     hf_defaults: ClassVar[Mapping[str, Mapping[str, Any]]]  # for each model_type, transformers' values of absent keys
+    hf_aliases: ClassVar[Mapping[str, str]] = {}  # older keys of config.json, with transformers' names for them
     hf_wrappers: ClassVar[Mapping[str, str]] = {}  # each vision model's model_type, with that of its text model
     hf_names: ClassVar[Mapping[str, str]] = {}  # GGUF's names for modules that `hf/tensors.py` lacks or names otherwise
     hf_skipped: ClassVar[tuple[str, ...]] = ()  # further top-level modules that are no part of the text model
     hf_quant_methods: ClassVar[tuple[str, ...]] = ()
     has_mtp_head: ClassVar[bool] = False
     assistants: ClassVar[tuple[str, ...]] = ()  # the GGUF architecture and the model_types of its assistants
+    is_tiled_in_gguf: ClassVar[bool] = False  # as `DeltaNetSpec.is_tiled`
+    rerank_prompt: ClassVar[str] = ""  # asks its rerankers for a yes or a no about a {query} and a {document}
 
     @abstractmethod
     def from_hf(self, config: HfConfig) -> ModelSpec: ...
 
     @abstractmethod
     def from_gguf(self, config: GgufConfig) -> ModelSpec: ...
+
+    def plain_hf_name(self, name: str) -> str:
+        """Rewrites a tensor's name into the usual form, in which `layers.N.` starts those of a block."""
+        return name
 
     def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         """Turns a checkpoint's tensors, which already have GGUF's names, into those that the blocks ask for."""
@@ -56,6 +63,13 @@ class Family(ABC):
     def layer_inputs(self, g: Graph, stream: Buffer) -> Buffer:
         """Returns the inputs of all layers side by side, given the embeddings, if the spec has a `layer_input_size`."""
         raise NotImplementedError
+
+    def after_embeddings(self, g: Graph, stream: Buffer) -> None:  # noqa: B027 - it may be nothing
+        """Does what an encoder does to the embeddings before its first block."""
+
+    def after_blocks(self, g: Graph, stream: Buffer) -> Buffer:
+        """Returns an encoder's hidden states."""
+        return g.norm("output_norm", stream, Buffer(stream.width))
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
         """Adds the first half of a block to the residual stream. It is not called for a layer without a mixer."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels import ops
+from warmslot.kernels.low_rank import LowRank
 from warmslot.kernels.ops import Buffer, Op, Vector
 from warmslot.kernels.weights import Weight
 from warmslot.models.derived_weights import with_rows
@@ -49,6 +50,8 @@ class Graph:
         self._kv_owner = spec.assistant.target if spec.assistant else spec
         of_one_kind = (self._kv_owner.layers_with(kv, kv_layers or layers) for kv in ("full", "sliding", "recurrent"))
         self._kv_indexes: dict[int | None, int] = {at: index for each in of_one_kind for index, at in enumerate(each)}
+        if spec.encoder:  # no layer's KV is needed after that layer, so all use the same pages
+            self._kv_indexes = dict.fromkeys(self._kv_indexes, 0)
 
     @property
     def layer(self) -> LayerSpec:
@@ -99,6 +102,12 @@ class Graph:
         self.ops.append(ops.Embed(table, out, self.spec.image_stand_in))
         return out
 
+    def by_coordinate(self, name: str, rows: int, axis: int) -> Buffer:
+        """Returns the row of a small table that one of each token's coordinates names."""
+        out = Buffer(self.spec.hidden_size)
+        self.ops.append(ops.LookUp(self.vector(f"{name}.weight", rows, out.width), axis, out))
+        return out
+
     def sampled(self, x: Buffer) -> Buffer:
         """Returns the rows that have a draw, as they were when they were first asked for."""
         if x not in self._sampled:
@@ -118,7 +127,8 @@ class Graph:
     def sample(self, x: Buffer) -> None:
         """Computes logits with the output matrix, or with the embeddings if the two are tied, and samples from them."""
         logits = Buffer(self.spec.vocab_size, sampled_only=True)
-        self.ops.append(ops.Matmul(x, (self._output_matrix(),), logits, self._bias("output", logits.width)))
+        bias, adapters = self._bias("output", logits.width), self._adapters({"output": logits.width})
+        self.ops.append(ops.Matmul(x, (self._output_matrix(),), logits, bias, adapters=adapters))
         if self.spec.logit_scale != 1:
             self.ops.append(ops.Scale(logits, self.spec.logit_scale, logits))
         if self.spec.logit_cap:
@@ -139,6 +149,10 @@ class Graph:
         self.ops.append(ops.RmsNorm(x, weight * np.float32(gain), self.spec.norm_eps, out))
         return out
 
+    def layer_norm(self, name: str, x: Buffer) -> None:
+        weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        self.ops.append(ops.LayerNorm(x, weight, bias, self.spec.norm_eps, x))
+
     def scale(self, x: Buffer, factor: float) -> None:
         self.ops.append(ops.Scale(x, factor, x))
 
@@ -156,7 +170,7 @@ class Graph:
         if any(bias is not None for bias in biases):
             pairs = zip(matrices, biases, strict=True)
             joined = np.concatenate([np.zeros(m.rows, np.float32) if bias is None else bias for m, bias in pairs])
-        self.ops.append(ops.Matmul(x, matrices, out, joined, residual=add_to is not None))
+        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, self._adapters(widths)))
         return out
 
     def project(self, name: str, x: Buffer, add_to: Buffer | None = None) -> Buffer:
@@ -203,7 +217,8 @@ class Graph:
         store = ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, is_sliding, query_scale=scale)
         self.ops.append(replace(store, queries_only=is_shared, norms_values=norms_values and not is_shared))
         is_two_way = bool(self._weights and self._weights.vision and self._weights.vision.is_two_way(own.window))
-        self.ops.append(ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way))
+        attention = ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way)
+        self.ops.append(replace(attention, is_two_way=True, is_symmetric=True) if self.spec.encoder else attention)
         return out
 
     def delta_net(self, x: Buffer) -> Buffer:
@@ -237,6 +252,13 @@ class Graph:
         self.ops.append(ops.ActAndMul(both, gated, activation))
         return self.project(f"ffn_down{suffix}", gated, add_to)
 
+    def plain_mlp(self, x: Buffer, add_to: Buffer) -> None:
+        """Runs an MLP without a gate, whose activation is the exact GELU."""
+        assert self.layer.ffn
+        up = self.linear({"ffn_up": self.layer.ffn.size}, x)
+        self.ops.append(ops.Gelu(up, activated := self.buffer("mlp", up)))
+        self.project("ffn_down", activated, add_to)
+
     def experts(
         self,
         x: Buffer,
@@ -263,6 +285,15 @@ class Graph:
         self.ops.append(replace(op, on_host=on_host, activation=activation, scales=scales, residual=add_to is not None))
         return out
 
+    def _adapters(self, widths: Mapping[str, int]) -> tuple[LowRank, ...]:
+        parts, first = [], 0
+        for name, width in widths.items():
+            for number, adapter in enumerate(self._weights.adapters if self._weights else ()):
+                if change := adapter.changes.get(self._full_name(f"{name}.weight")):
+                    parts.append(LowRank(number, change.rank, width, change.read, first))
+            first += width
+        return tuple(parts)
+
     def _at_rows_of(self, like: Buffer, x: Buffer) -> Buffer:
         return self.sampled(x) if like.sampled_only else x
 
@@ -278,8 +309,11 @@ class Graph:
         return self._weights.vectors.get(name) if self._weights else None
 
     def _note(self, name: str, info: TensorInfo) -> str:
-        self.tensors[name := name if self.index is None else f"blk.{self.index}.{name}"] = info
+        self.tensors[name := self._full_name(name)] = info
         return name
+
+    def _full_name(self, name: str) -> str:
+        return name if self.index is None else f"blk.{self.index}.{name}"
 
     def _buffer(self, name: str, width: int, like: Buffer) -> Buffer:
         return self._buffers.setdefault((name, width, like.sampled_only), Buffer(width, like.sampled_only))

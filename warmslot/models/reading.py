@@ -1,6 +1,7 @@
 """Reads a model from its files. This is where a file format's loader and a model's family meet."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from warmslot.models.loaders.gguf.header import GgufHeader
 from warmslot.models.loaders.gguf.parts import read_joined_header
 from warmslot.models.loaders.gguf.reader import GgufModel, head_tensors
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.modules import dense_modules
 from warmslot.models.loaders.hf.quantised.config import read_quantisation
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.reader import folder_contents, without_tied_output
@@ -25,6 +27,7 @@ from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 from warmslot.models.ollama import explaining_ollama, refuse_ollama_layout
 from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
+from warmslot.models.pooling_heads import chained, with_yes_or_no
 from warmslot.models.spec import ModelSpec, ModelWeights
 
 _OF_FIRST_HEAD = r"(?:model\.)?mtp\.(?!layers\.[1-9])"
@@ -44,7 +47,19 @@ def read_model(path: Path, quantize: WeightType | None, overrides: Overrides = N
         if key.endswith("_token_id") and not (type(token) is int and 0 <= token < contents.tokenizer.size):
             raise StartupError(f"{TOKENIZER_KEYS}{key} must be an int from 0 to {contents.tokenizer.size - 1}")
     log_widening(contents.weights)
-    return contents
+    return _with_reranking(contents)
+
+
+def _with_reranking(contents: Contents) -> Contents:
+    """A classifier makes a model a reranker. A decoder without one can be asked for a yes or a no instead."""
+    weights = contents.weights
+    prompt = contents.rerank_prompt or families()[weights.spec.architecture].rerank_prompt
+    if weights.heads.classifier and (weights.spec.encoder or prompt):
+        return contents._replace(pooling="rank", rerank_prompt=prompt)
+    answers = [contents.tokenizer.encode(answer, add_special=False) for answer in ("yes", "no")] if prompt else []
+    if list(map(len, answers)) == [1, 1]:
+        return contents._replace(weights=with_yes_or_no(weights, answers[0][0], answers[1][0]), rerank_prompt=prompt)
+    return contents._replace(weights=replace(weights, heads=weights.heads._replace(classifier=())))
 
 
 def read_gguf(header: GgufHeader, quantize: WeightType | None, overrides: Overrides = NO_OVERRIDES) -> Contents:
@@ -84,8 +99,12 @@ def read_folder(
     config, spec = read_config(folder, overrides)
     unused = unused_names(families()[spec.architecture].hf_skipped)
     used = [t for t in (find_tensors(folder) if stored is None else stored) if not unused.fullmatch(t.name)]
-    tensors = without_tied_output(folder, config, arranged_hf(spec, _joined(folder, spec, used)))
-    return folder_contents(folder, config, assemble(spec, tensors, quantize))
+    tensors = arranged_hf(spec, _joined(folder, spec, used))
+    if (classifier := tensors.get("cls.output.weight")) and classifier.rows != 1:
+        raise StartupError(f"it classifies texts by {classifier.rows} labels, and a reranker has one")
+    weights = assemble(spec, tensors if spec.encoder else without_tied_output(folder, config, tensors), quantize)
+    heads = weights.heads._replace(projection=chained(spec.hidden_size, dense_modules(folder)))
+    return folder_contents(folder, config, replace(weights, heads=heads))
 
 
 def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfConfig, ModelSpec]:
@@ -99,7 +118,8 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfCo
         supported = ", ".join(sorted(name for name in (*by_type, *wrappers) if not name.endswith("_text")))
         raise StartupError(f"the model_type {model_type!r} is not supported (supported: {supported})")
     read_quantisation(folder, family.hf_quant_methods, files={})
-    config = HfConfig({**family.hf_defaults[model_type], **values}, family.architecture, overrides)
+    renamed = {new: values[old] for old, new in family.hf_aliases.items() if old in values}
+    config = HfConfig({**family.hf_defaults[model_type], **renamed, **values}, family.architecture, overrides)
     check_spec(spec := family.from_hf(config))
     return config, spec
 
@@ -138,7 +158,8 @@ def _joined(folder: Path, spec: ModelSpec, stored: list[StoredTensor]) -> list[T
 
 def arranged_hf(spec: ModelSpec, stored: Iterable[Tensor]) -> dict[str, Tensor]:
     family = families()[spec.architecture]
-    family.arrange_hf(spec, table := TensorTable(with_gguf_names(stored, family.hf_names), spec.hidden_size))
+    named = with_gguf_names(stored, family.hf_names, family.plain_hf_name)
+    family.arrange_hf(spec, table := TensorTable(named, spec.hidden_size))
     return table.tensors
 
 

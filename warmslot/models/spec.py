@@ -4,9 +4,9 @@ The names of the specs' fields enter the digests in users' files, as `identity.s
 may be added if it has a default, and none may be renamed.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,6 +108,14 @@ class AssistantSpec:
 
 
 @dataclass(frozen=True)
+class EncoderSpec:
+    """What a model has whose tokens see each other in both directions, also within a window."""
+
+    token_types: int = 0  # how many kinds of text it can tell apart in one input
+    position_offset: int = 0  # the rows of the stored position embeddings that come before that of position 0
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str  # GGUF's name for the family
     layers: tuple[LayerSpec, ...]
@@ -124,6 +132,7 @@ class ModelSpec:
     image_stand_in: int = 0  # the token that an image's rows look up in the table of those inputs
     deepstack_layers: int = 0  # the first layers, after each of which an image's rows add further features
     assistant: AssistantSpec | None = None  # it only drafts, from another model's KV and hidden state
+    encoder: EncoderSpec | None = None  # it generates nothing, and keeps no KV between steps
 
     @property
     def attention(self) -> dict[int, AttentionSpec]:
@@ -145,6 +154,8 @@ class ModelSpec:
 
     def split_points(self) -> list[int]:
         """Lists where a device's layers may start or stop, so that none is parted from KV or features it reads."""
+        if self.encoder:
+            return [0, len(self.layers)]
         sources = {at: each.kv_source for at, each in self.attention.items() if each.kv_source is not None}
         cuts = (cut for cut in range(len(self.layers) + 1) if not 0 < cut < self.deepstack_layers)
         return [cut for cut in cuts if not any(sources[at] < cut <= at for at in sources)]
@@ -153,6 +164,35 @@ class ModelSpec:
         """Returns a copy in which every attention layer has these fields changed."""
         changed = {at: replace(self.layers[at], mixer=replace(each, **changes)) for at, each in self.attention.items()}
         return replace(self, layers=tuple(changed.get(at, layer) for at, layer in enumerate(self.layers)))
+
+
+ReadPair = Callable[[], tuple[NDArray[np.float32], NDArray[np.float32]]]
+
+
+class DenseLayer(NamedTuple):
+    rows: int
+    read: ReadPair  # the weight and the bias
+    activation: Literal["", "tanh", "sigmoid"] = ""
+
+
+class PoolingHeads(NamedTuple):
+    """The layers that a pooled vector goes through."""
+
+    projection: tuple[DenseLayer, ...] = ()  # for an embedding
+    classifier: tuple[DenseLayer, ...] = ()  # for a reranker's score, which is one number
+
+
+class LowRankChange(NamedTuple):
+    rank: int
+    read: ReadPair  # as in `kernels/low_rank.py`
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter."""
+
+    digest: bytes  # of its values, whichever file holds them
+    changes: Mapping[str, LowRankChange]  # by the name of the matrix
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -167,10 +207,13 @@ class ModelWeights:
     vectors: Mapping[str, NDArray[np.float32]]  # norms, biases and convolutions
     vision: VisionModel | None = None
     drafter: "ModelWeights | None" = None  # it has the same vocabulary size; an MTP head shares some of the matrices
+    heads: PoolingHeads = PoolingHeads()  # noqa: RUF009 (it is immutable)
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def nbytes(self) -> int:
-        return sum(m.nbytes for m in self.matrices.values()) + sum(v.nbytes for v in self.vectors.values())
+        own = sum(m.nbytes for m in self.matrices.values()) + sum(v.nbytes for v in self.vectors.values())
+        return own + sum(adapter.nbytes for adapter in self.adapters)
 
     @property
     def has_assistant(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from warmslot.cache.hashes import HashedTokens, Identity
+from warmslot.cache.hashes import HashedTokens, Identity, adapted
 from warmslot.errors import WarmslotError
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.plan import ReusePlan
@@ -39,11 +39,13 @@ class SlotAction(NamedTuple):
     id: int  # from the same series as request ids
     slot_id: int
     kind: ActionKind
-    namespace: bytes  # a slot with a sequence of another namespace looks empty
+    namespace: bytes  # the tenant's, without adapters; a slot with another tenant's sequence looks empty
     path: Path | None = None
 
     def empties(self, held: HashedTokens) -> bool:
-        return self.kind == "clear" or (self.kind == "erase" and held.namespace == self.namespace)
+        return self.kind == "clear" or (
+            self.kind == "erase" and held.namespace == adapted(self.namespace, held.adapters)
+        )
 
 
 Work = QueuedRequest | SlotAction
@@ -53,11 +55,10 @@ def make_queued_requests(
     requests: Sequence[EngineRequest], identity: Identity, has_state: bool = False
 ) -> list[QueuedRequest]:
     """Gives each request its cache namespace and hashes its prompt, once for all the choices that share it."""
-    distinct = {(id(request.prompt), request.tenant): request.prompt for request in requests}
-    prompts = {key: HashedTokens(identity.namespace(key[1])).extended(tokens) for key, tokens in distinct.items()}
-    return [
-        QueuedRequest(replace(each, prompt=[]), prompts[id(each.prompt), each.tenant], has_state) for each in requests
-    ]
+    keys = [(id(request.prompt), request.tenant, request.adapters) for request in requests]
+    prompts = {key: HashedTokens.of(each, identity) for key, each in dict(zip(keys, requests, strict=True)).items()}
+    keyed = zip(keys, requests, strict=True)
+    return [QueuedRequest(replace(each, prompt=[]), prompts[key], has_state) for key, each in keyed]
 
 
 class Release(NamedTuple):

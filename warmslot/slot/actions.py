@@ -30,7 +30,7 @@ class ActionRunner:
         news: ActionResult | RequestFailure = ActionResult(action.id, len(region_tokens) // TOKEN_BYTES)
         try:
             if action.kind == "save":
-                news = await self._save(region_tokens)
+                news = await self._save(region_tokens, sequence.adapters)
             elif action.kind == "clear":
                 await Command(DeviceCommands.end, self.lease, 0)
             elif region_tokens:
@@ -44,7 +44,7 @@ class ActionRunner:
             news = RequestFailure(action.id, f"cannot {action.kind} slot {self.lease.slot_id}: {cause}")
         await Command(DeviceCommands.report, news)
 
-    async def _save(self, packed: bytes) -> ActionResult:
+    async def _save(self, packed: bytes, adapters: bytes) -> ActionResult:
         info, action = self.cache_info, self.action
         assert action.path
         self._require_wanted()
@@ -55,7 +55,7 @@ class ActionRunner:
         try:
             self._require_wanted()
             contents = self._pages(save) if save else (), self._checkpoints(save) if save and info.state_bytes else ()
-            size = write_slot_file(action.path, info.identity, packed, info.token_bytes, *contents)
+            size = write_slot_file(action.path, info.identity.under(adapters), packed, info.token_bytes, *contents)
         except Exception as error:  # a `finally` that awaits would break closing the coroutine
             failure = error
         if save:

@@ -66,7 +66,7 @@ class Restore:
     async def from_file(self, path: Path) -> None:
         namespace, buffer = self.start.prompt.namespace, self.worker.buffer
         try:
-            if (file := SlotFile(path)).identity == self.cache_info.identity:
+            if (file := SlotFile(path)).identity == self.cache_info.identity.under(self.start.prompt.adapters):
                 keys, blobs = list(chain(namespace, file.tokens[: file.blob_tokens * TOKEN_BYTES])), file.blobs()
                 await self._load_pages(keys, lambda _, into: _copied(next(blobs, b""), into), "file")
                 parents = parents_along(namespace, file.tokens)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens
+from warmslot.cache.hashes import TOKEN_BYTES, HashedTokens, adapted
 from warmslot.cache.messages import Save
 from warmslot.engine.commands import Begin, Command, DeviceCommands
 from warmslot.engine.messages import Lease, RequestFailure
@@ -123,10 +123,12 @@ class Slot:
 
     def _begin_action(self, action: SlotAction) -> None:
         task = self._task = _Task(action, SlotState.ACTING)
-        tokens, held = self.record.tokens, self._region_tokens(action.namespace)
+        tokens = self.record.tokens
+        own = action._replace(namespace=adapted(action.namespace, tokens.adapters))
+        held = self._region_tokens(own.namespace)
         if action.empties(tokens):
             self.record = SequenceRecord()
-        runner = ActionRunner(self._requests, self._cache_info, self._lease, action, lambda: self._task is task)
+        runner = ActionRunner(self._requests, self._cache_info, self._lease, own, lambda: self._task is task)
         self._requests.run(runner.run(tokens, held))
 
     def _begin_request(self, queued: QueuedRequest, source: SourceReplica | None) -> None:

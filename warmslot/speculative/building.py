@@ -38,7 +38,7 @@ def drafter_sizes(
 ) -> tuple[KvShape, EngineLimits]:
     """Returns what the drafter's own runner is built for. An assistant computes one token of a sequence at a time."""
     if assistant := drafter.spec.assistant:
-        own = replace(limits, batch_tokens=limits.sequences, draft_tokens=0, image_room=0)
+        own = replace(limits, batch_tokens=limits.sequences, draft_tokens=0, image_room=0, scored_tokens=0)
         return kv_shape(assistant.target, layers).borrowed(), own
     return (kv := kv_shape(drafter.spec)), drafter_limits(kv, limits)
 

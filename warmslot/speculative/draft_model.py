@@ -56,7 +56,7 @@ class DraftModelRunner(DraftingRunner):
         self, chunk: SequenceChunk, hidden: Rows | None = None, draw: SamplerInput | None = None
     ) -> DeferredChunk:
         pages = list(chunk.pages[: pages_for(chunk.end)])
-        own = chunk._replace(tokens=list(chunk.tokens), pages=pages, draw=draw, checks=())
+        own = chunk._replace(tokens=list(chunk.tokens), pages=pages, draw=draw, checks=(), scoring=())
         return DeferredChunk(own, hidden, len(chunk.checks))
 
     def _defer(self, batch: list[DeferredChunk]) -> None:

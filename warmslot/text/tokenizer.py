@@ -1,8 +1,8 @@
 """Encodes text as tokens, and gives each token's exact bytes."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import tokenizers
@@ -10,6 +10,7 @@ from tokenizers import AddedToken, normalizers
 
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.text.escaping import MARK, Escaper, unescaped
+from warmslot.text.infill import InfillTokens
 from warmslot.text.windows import encode_in_windows
 
 SPACE_MARK = "\u2581"
@@ -34,6 +35,8 @@ class VocabType(IntEnum):
 
     SENTENCEPIECE = 1
     BYTE_LEVEL = 2
+    WORDPIECE = 3
+    UNIGRAM = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class SpecialTokens:
     prefix: Sequence[int] = ()  # what a post-processor puts before a text; it takes the place of `add_bos`
     suffix: Sequence[int] = ()  # what it puts after a text; it takes the place of `add_eos`
     suppressed: Sequence[int] = ()  # tokens that the model must never sample
+    infill: Mapping[str, int | None] = field(default_factory=dict)  # by the names in `InfillTokens`
 
 
 class Tokenizer:
@@ -76,6 +80,8 @@ class Tokenizer:
         self.stop_tokens = frozenset(token for token in ends if token is not None and token != goes_on)
         self.turn_ends = self.stop_tokens.union(named_ends)
         self.pieces: Sequence[bytes] = _pieces(encoder, vocab_type, size)
+        stated = {name: self._if_valid(token) for name, token in special.infill.items()}
+        self.infill = InfillTokens.find(stated, encoder.token_to_id)
         self.escaper = Escaper(self.control_tokens)
         self._encoder = encoder
         self._unescaping_encoder = _unescaping(encoder, self._control)
@@ -91,6 +97,15 @@ class Tokenizer:
         else:
             tokens = self.encode_escaped(self.escaper.text(text))
         return self.prefix + tokens + self._suffix if add_special else tokens
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], int]:
+        """Joins two texts as an encoder was trained on them. Also returns how many tokens have the second type."""
+        one, other = (
+            self.encode(text, add_special=False, parse_special=False) + self._suffix for text in (first, second)
+        )
+        if self.vocab_type == VocabType.WORDPIECE:
+            return self.prefix + one + other, len(other)
+        return self.prefix + one + self._suffix + other, 0
 
     def encode_escaped(self, text: str) -> list[int]:
         """Tokenises a chat's prompt, in which the control tokens that an `Escaper` has marked are text."""
@@ -134,7 +149,8 @@ def _matched_first(entry: AddedToken) -> AddedToken:
 
 
 def _pieces(encoder: tokenizers.Tokenizer, vocab_type: VocabType, size: int) -> list[bytes]:
-    unspell = _byte_level_piece if vocab_type == VocabType.BYTE_LEVEL else _sentencepiece_piece
+    others = {VocabType.BYTE_LEVEL: _byte_level_piece, VocabType.WORDPIECE: _word_piece}
+    unspell = others.get(vocab_type, _sentencepiece_piece)
     spelling = encoder.model.id_to_token
     pieces = [unspell(spelling(token) or "") for token in range(size)]
     for token, entry in encoder.get_added_tokens_decoder().items():
@@ -158,6 +174,10 @@ def _byte_level_piece(spelling: str) -> bytes:
         return spelling.translate(_BYTE_OF_CHARACTER).encode("latin-1")
     except UnicodeEncodeError:  # a control token that is listed among the ordinary ones
         return spelling.encode()
+
+
+def _word_piece(spelling: str) -> bytes:
+    return (spelling[2:] if spelling.startswith("##") else f" {spelling}").encode()
 
 
 def _sentencepiece_piece(spelling: str) -> bytes:

@@ -9,6 +9,7 @@ from tokenizers.models import BPE
 from warmslot.errors import StartupError
 from warmslot.text.pre_tokenizers import PrependScheme, PreTokenizer, pre_tokenizer_named
 from warmslot.text.tokenizer import END_TOKENS, SHOWN_TOKENS, SPACE_MARK, SpecialTokens, Tokenizer, VocabType
+from warmslot.text.tokenizer_words import unigram, wordpiece
 
 
 class GgufVocabulary(msgspec.Struct):
@@ -30,6 +31,17 @@ class GgufVocabulary(msgspec.Struct):
     add_space_prefix: bool | None = None  # of SentencePiece
     prepend_scheme: PrependScheme = msgspec.field(default="never", name="metaspace.prepend_scheme")  # of BPE
     suppress_tokens: list[int] = []
+    unknown_token_id: int | None = None
+    fim_pre_token_id: int | None = None
+    fim_suf_token_id: int | None = None
+    fim_mid_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
+    cls_token_id: int | None = None
+    separator_id: int | None = msgspec.field(default=None, name="seperator_token_id")
+    lowercase: bool = msgspec.field(default=True, name="normalizer.lowercase")
+    strip_accents: bool | None = msgspec.field(default=None, name="normalizer.strip_accents")
+    precompiled_charsmap: list[int] = []
 
     def __post_init__(self) -> None:
         """Resets the keys that the tokenizer model does not use, so that equal tokenizers have equal keys."""
@@ -71,15 +83,39 @@ def tokenizer_from_gguf(vocabulary: GgufVocabulary) -> Tokenizer:
             encoder = _sentencepiece(ids, types, vocabulary)
             vocab_type, adds_bos = VocabType.SENTENCEPIECE, True
             bos_id, eos_id = 1 if bos_id is None else bos_id, 2 if eos_id is None else eos_id
+        case "bert":
+            control = {text for text, token in ids.items() if types[token] in _IS_CONTROL}
+            unknown = next((text for text, token in ids.items() if token == vocabulary.unknown_token_id), "[UNK]")
+            encoder = wordpiece(ids, control, unknown, vocabulary.lowercase, vocabulary.strip_accents)
+            encoder.add_tokens(_added_tokens(tokens, types))
+            first = _first_given(vocabulary.cls_token_id, ids.get("[CLS]"), bos_id)
+            last = _first_given(vocabulary.separator_id, ids.get("[SEP]"), eos_id)
+            return Tokenizer(encoder, VocabType.WORDPIECE, len(tokens), SpecialTokens(first, last, True, True, ()))
+        case "t5":
+            charsmap = bytes(byte & 0xFF for byte in vocabulary.precompiled_charsmap)
+            encoder = unigram(tokens, vocabulary.scores, ids.get("<unk>", vocabulary.unknown_token_id or 0), charsmap)
+            vocab_type, adds_bos = VocabType.UNIGRAM, False
         case other:
-            raise StartupError(f"the tokenizer model {other!r} is not supported (supported: gpt2, llama, gemma4)")
+            supported = "gpt2, llama, gemma4, bert, t5"
+            raise StartupError(f"the tokenizer model {other!r} is not supported (supported: {supported})")
     encoder.add_tokens(_added_tokens(tokens, types))
     add_bos = adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
     end_ids = (vocabulary.eot_token_id, vocabulary.eom_token_id, *vocabulary.eos_token_ids)
+    infill = {
+        "prefix": vocabulary.fim_pre_token_id,
+        "suffix": vocabulary.fim_suf_token_id,
+        "middle": vocabulary.fim_mid_token_id,
+        "repository": vocabulary.fim_rep_token_id,
+        "file": vocabulary.fim_sep_token_id,
+    }
     special = SpecialTokens(
-        bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids, suppressed=vocabulary.suppress_tokens
+        bos_id, eos_id, add_bos, vocabulary.add_eos_token, end_ids, suppressed=vocabulary.suppress_tokens, infill=infill
     )
     return Tokenizer(encoder, vocab_type, len(tokens), special)
+
+
+def _first_given(*ids: int | None) -> int | None:
+    return next((token for token in ids if token is not None), None)
 
 
 def _added_tokens(tokens: list[str], types: list[int]) -> list[AddedToken]:

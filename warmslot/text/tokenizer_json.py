@@ -41,6 +41,10 @@ def _vocab_type(encoder: tokenizers.Tokenizer) -> VocabType:
     steps = [step["type"] for step in decoder.get("decoders") or [decoder]] if decoder else []
     if "ByteLevel" in steps:
         return VocabType.BYTE_LEVEL
+    if isinstance(encoder.model, tokenizers.models.WordPiece):
+        return VocabType.WORDPIECE
+    if isinstance(encoder.model, tokenizers.models.Unigram):
+        return VocabType.UNIGRAM
     if "ByteFallback" in steps or "Metaspace" in steps:
         return VocabType.SENTENCEPIECE
     raise StartupError(f"tokenizer.json: the decoder {steps} is not supported (supported: byte-level, SentencePiece)")

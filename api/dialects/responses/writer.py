@@ -12,7 +12,8 @@ from warmslot.api.dialects.responses.stored import NotStoredError
 from warmslot.api.http.context import encode_json, named_sse
 from warmslot.api.http.errors import ApiError, ContextOverflowError
 from warmslot.api.pipeline.chat_choice import ChatChoice
-from warmslot.api.pipeline.events import Event, Sampled
+from warmslot.api.pipeline.events import Event
+from warmslot.api.pipeline.prompt_scores import Sampled
 from warmslot.api.pipeline.response_writer import ChatWriter
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}

@@ -69,7 +69,7 @@ class AttentionLayers:
             page_table=inputs.page_table,
             qkv=plan.array(op.qkv),
             group=op.heads // kv_heads,
-            is_two_way=op.is_two_way,
+            reach=op.reach,
             score=reader(keys.layout),
             mix=reader(values.layout),
             keys=keys.data,

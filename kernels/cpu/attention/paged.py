@@ -63,6 +63,11 @@ def _first_visible(position: int, window: int) -> int:
 
 
 @helper
+def _visible_end(position: int, two_way_end: int, reach: int) -> int:
+    return max(position + 1, min(two_way_end, position + 1 + reach))
+
+
+@helper
 def _begin(total: Floats, head_size: int, sinks: Floats, head: int) -> None:
     """Starts a total. An attention sink is a partial with one weight and no value."""
     fill_floats(total, head_size + LANES, 0)
@@ -143,7 +148,7 @@ def attend(
     group: int,
     head_size: int,
     window: int,
-    is_two_way: int,
+    reach: int,
     sinks: Floats,
     scratch: Rows,
     kept_partials: Floats,
@@ -160,7 +165,7 @@ def attend(
     for unit in range(work.first, work.last):
         kv_head, piece = unit // piece_count[0], at(pieces, unit % piece_count[0] * PIECE_FIELDS)
         row, count, only_split = piece[ROW], piece[COUNT] * group, piece[SPLIT]
-        position, least_end = positions[row], piece[TWO_WAY_END] * is_two_way
+        position, two_way_end = positions[row], piece[TWO_WAY_END]
         for query in range(count):
             source = at(row_at(qkv, row + query // group), (kv_head * group + query % group) * head_size)
             for i in range(0, head_size, LANES):
@@ -168,12 +173,14 @@ def attend(
             _begin(at(totals, query * size), head_size, sinks, kv_head * group + query % group)
 
         first_split = max(only_split, _first_visible(position, window) // SPLIT_TOKENS)
-        last_split = only_split if only_split >= 0 else (max(position + piece[COUNT], least_end) - 1) // SPLIT_TOKENS
+        last_end = _visible_end(position + piece[COUNT] - 1, two_way_end, reach)
+        last_split = only_split if only_split >= 0 else (last_end - 1) // SPLIT_TOKENS
         for split in range(first_split, last_split + 1):
             start = split * SPLIT_TOKENS
             for query in range(0, count, TILE_ROWS):
                 rows = min(TILE_ROWS, count - query)
-                length = min(SPLIT_TOKENS, max(position + (query + rows - 1) // group + 1, least_end) - start)
+                latest = position + (query + rows - 1) // group
+                length = min(SPLIT_TOKENS, _visible_end(latest, two_way_end, reach) - start)
                 begin = max(0, _first_visible(position + query // group, window) - start)
                 if length <= begin:
                     continue
@@ -183,7 +190,8 @@ def attend(
                 for r in range(rows):
                     own = position + (query + r) // group
                     seen, sums = _first_visible(own, window) - start, at(partials, r * size + head_size)
-                    _weigh(at(scores, r * SPLIT_TOKENS), seen, max(own + 1, least_end) - start, begin, length, sums)
+                    end = _visible_end(own, two_way_end, reach) - start
+                    _weigh(at(scores, r * SPLIT_TOKENS), seen, end, begin, length, sums)
                 _multiply((mix, values, keys), (mix_tail, tail_values, tail_keys), tile, scores, partials)
                 for r in range(rows):
                     own_row, partial = row + (query + r) // group, at(partials, r * size)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
 from warmslot.kernels.cpu.recurrent.delta_net import SCAN_FIELDS, Scan
 from warmslot.kernels.cpu.recurrent.states import States
-from warmslot.kernels.interface import EngineLimits, SequenceChunk, sampled_chunks
+from warmslot.kernels.interface import EngineLimits, SequenceChunk, adapter_scales, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
+from warmslot.kernels.low_rank import MAX_ADAPTERS
 
 INSERTED = -1
 """Stands for a token whose row is already in the embedding's output before the step starts."""
@@ -57,6 +58,11 @@ class StepInputs:
         self.of_all, self.of_sampled = RowInputs(limits, kv, states), RowInputs(limits, kv, states)
         self.has_axes = self.attends_sampled = False
         self.inserted: list[tuple[int, NDArray[np.float32]]] = []  # where the inserted rows go, from each column on
+        self._scales: dict[bool, NDArray[np.float32]] = {}  # by whether they are for the sampled rows only
+
+    def scales_of(self, sampled_only: bool) -> NDArray[np.float32]:
+        """Returns the array in which each step has its rows' scales of the adapters."""
+        return self._scales.setdefault(sampled_only, np.zeros((len(self.tokens), MAX_ADAPTERS), np.float32))
 
     def load(self, batch: Sequence[SequenceChunk]) -> None:
         tokens: list[int] = []
@@ -82,6 +88,8 @@ class StepInputs:
         for ring in self._states.rings:
             ring.end_step(batch)
         self._load_inserted(batch, len(tokens))
+        for sampled_only, scales in self._scales.items():
+            scales[: len(sampled_rows if sampled_only else tokens)] = adapter_scales(batch, sampled_only)
 
     def load_replay(self, target: int, source: int, count: int) -> None:
         """Loads a step in which only the recurrent layers work, to replay the source's accepted drafts."""

@@ -41,8 +41,8 @@ def head_class(head_size: int) -> HeadClass:
     raise ValueError(f"the GPU kernels take heads of at most {HEAD_CLASSES[-1].size} values, not {head_size}")
 
 
-def queries_of(qkv: torch.Tensor, group: int, head_size: int, is_two_way: bool) -> Queries:
-    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size), int(is_two_way))
+def queries_of(qkv: torch.Tensor, group: int, head_size: int, reach: int) -> Queries:
+    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size), reach)
 
 
 class Plan(NamedTuple):

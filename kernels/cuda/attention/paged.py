@@ -57,7 +57,7 @@ class Queries(NamedTuple):
     stride: int
     group: int
     scale: float  # the softmax scale, for exponentials of base 2
-    is_two_way: int
+    reach: int  # as in `ops.Attention`
 
 
 class Partials(NamedTuple):
@@ -149,7 +149,7 @@ def item_reader(heads: HeadClass, kind: int) -> Any:
         count = min(first + own_queries, count)
         latest = position + p.quotient(count - 1, queries.group)
         low = max(earliest - keys.window + 1, split * SPLIT_TOKENS)
-        least_end = p.load_int(work, at + 6) * queries.is_two_way if is_prefill else 0
+        least_end = min(p.load_int(work, at + 6), latest + 1 + queries.reach) if is_prefill else 0
         end = max(latest + 1, least_end) if is_prefill else min(latest + 1, (split + 1) * SPLIT_TOKENS)
         return row, position, table, first, count, earliest, latest, low, end * (first < count), least_end
 
@@ -262,8 +262,9 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
 
         words, upper = registers(query_words, np.uint32(0)), upper_query(first, warps)
         load_queries(words, queries, keys.head_size, row, upper, count)
-        upper_age, upper_window = sight(position + p.quotient(upper, queries.group), least_end, 0, keys.window)
-        lower_age, lower_window = sight(position + p.quotient(upper + 8, queries.group), least_end, 0, keys.window)
+        seen = keys.window, queries.reach
+        upper_age, upper_window = sight(position + p.quotient(upper, queries.group), least_end, 0, *seen)
+        lower_age, lower_window = sight(position + p.quotient(upper + 8, queries.group), least_end, 0, *seen)
         last_whole, last_faded = np.int32(earliest + 1 - tile_keys), np.int32(latest - keys.window)
         is_busy, buffer = warps > 1 or first + p.warp_index() * 16 < count, np.int32(0)
         sums, totals = registers(results, ZEROS), registers(results, ZEROS)

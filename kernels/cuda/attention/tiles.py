@@ -89,9 +89,10 @@ def _if_visible(score: Any, age: Any, window: Any) -> Any:
 
 
 @device_function
-def sight(position: Any, least_end: Any, start: Any, window: Any) -> Any:
+def sight(position: Any, least_end: Any, start: Any, window: Any, reach: Any) -> Any:
     """Returns how far a tile's first key lies before the last key that a query sees, and how many keys it sees."""
     to_last = np.int32(least_end - 1 - position)  # in 64 bits, registers spill
+    to_last = np.int32(to_last - np.int32(to_last - np.int32(reach)) * (to_last > np.int32(reach)))
     ahead = np.int32(to_last * (to_last > 0))
     return np.int32(position - start + ahead), np.uint32(window + ahead)
 

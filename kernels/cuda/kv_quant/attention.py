@@ -144,8 +144,8 @@ def variant(
             if is_busy:
                 needs_mask = following > earliest + 1 or start <= latest - keys.window
                 sights = (
-                    sight(positions[0], least_end, start, keys.window),
-                    sight(positions[1], least_end, start, keys.window),
+                    sight(positions[0], least_end, start, keys.window, queries.reach),
+                    sight(positions[1], least_end, start, keys.window, queries.reach),
                 )
                 if has_tail:
                     needs_mask = needs_mask or exact_start <= start < paged_end

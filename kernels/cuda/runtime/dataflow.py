@@ -44,11 +44,13 @@ def next_takes_source(product: Buffer, later: Sequence[Op]) -> bool:
     The operations of the first two cases write the buffer. The others do not, so no later operation may need it.
     """
     match later[0] if later else None:
-        case ops.RmsNorm(x=x) | ops.RopeStore(qkv=x):
+        case ops.RmsNorm(x=x) | ops.LayerNorm(x=x) | ops.RopeStore(qkv=x):
             return x is product
         case ops.SoftCap(x=x, out=out) if out is x:
             return x is product
         case ops.ActAndMul(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
+            takes = x is product
+        case ops.Gelu(x=x):
             takes = x is product
         case ops.SigmoidGate(x=x, gate=gate):
             takes = product in (x, gate)

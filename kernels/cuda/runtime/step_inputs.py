@@ -116,7 +116,7 @@ class StepInputs:
         row = decode = prefill = partials = 0
         sent_at, spare, group = FIRST_CHUNK + len(batch) * CHUNK_FIELDS, self._spare_partials, self.group
         for chunk, number in zip(batch, self._table_numbers(batch), strict=True):
-            tokens, position, pages, draw, _, inserted, _, checks, two_way_end = chunk
+            tokens, position, pages, draw, _, inserted, _, checks, two_way_end, scoring, _ = chunk
             length, start, at = len(tokens), 0, sent_at + len(sent)
             if self._ring:
                 start, pages = self._window_pages(chunk, self._ring)
@@ -139,7 +139,7 @@ class StepInputs:
                 prefill_chunks.append(ChunkPlace(row, position, length, table, two_way_end))
             row += length
             if draw:
-                sampled_rows += range(row - 1 - len(checks), row)
+                sampled_rows += range(row - 1 - len(checks) - len(scoring), row)
         if (unused := self._limits.draws - len(sampled_rows)) < 0:
             raise ValueError(f"a step takes at most {self._limits.draws} draws, not {len(sampled_rows)}")
         words = [row, len(sampled_rows), *sampled_rows, *[0] * unused, decode, prefill, self._items_at, len(batch), row]

@@ -1,6 +1,6 @@
 """Holds a runner's activations, weights and scratch on the device. Nothing is allocated after the runner is built."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -47,6 +47,7 @@ class Storage:
         self._rows: dict[tuple[Buffer, int], torch.Tensor] = {}
         self._own_stacks: list[Stack] = []
         self._vectors: list[tuple[Vector | NDArray[np.int32], torch.Tensor]] = []
+        self._tables: list[tuple[Callable[[], NDArray[np.int32]], torch.Tensor]] = []
         self._codebooks: dict[WeightType, torch.Tensor] = {}
         self._scratch_words: dict[str, int] = {}
         self.scratch: dict[str, torch.Tensor] = {}
@@ -81,6 +82,11 @@ class Storage:
         self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))
         return tensor
 
+    def table(self, words: int, read: Callable[[], NDArray[np.int32]]) -> torch.Tensor:
+        """Returns memory that is filled when the weights are, so that sizing a runner reads nothing."""
+        self._tables.append((read, tensor := self._allocate(words, dtype=torch.int32)))
+        return tensor
+
     def reserve(self, name: str, words: int) -> None:
         """Reserves scratch. All users of a name share its memory, so its contents last only until the next user."""
         self._scratch_words[name] = max(words, self._scratch_words.get(name, 0))
@@ -91,6 +97,8 @@ class Storage:
     def upload(self, show_progress: bool) -> None:
         for values, tensor in self._vectors:
             tensor[: len(values)] = torch.tensor(values)
+        for read, tensor in self._tables:
+            tensor[:] = torch.tensor(read())
         total = sum(self.weights[stack].data.nbytes for stack in self._own_stacks)
         with tqdm(None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True) as bar:
             for stack in self._own_stacks:

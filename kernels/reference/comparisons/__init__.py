@@ -10,9 +10,11 @@ from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.kernels.reference.comparisons import (
     act_order,
+    adapters,
     assistant,
     decoder,
     drafts,
+    encoders,
     kv_quant,
     mixed_kv,
     moe,
@@ -82,7 +84,11 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
             features.add("act order")
         if isinstance(op, ops.Attention) and op.out.width > 256 * op.heads:
             features.add("wide heads")
+        if isinstance(op, ops.Matmul) and op.adapters:
+            features.add("adapters")
         match op:
+            case ops.LayerNorm() | ops.Attention(is_symmetric=True):
+                features.add("encoders")
             case ops.Matmul(weights=weights):
                 features.update(weight.type for weight in weights)
             case ops.Embed(table=table) if table:
@@ -249,6 +255,19 @@ def _two_way(size: Size) -> Iterator[tuple]:
         yield f"two-way attention, {heads}", two_way.attention, heads, KvFormat(), 460, 630
 
 
+def _adapters(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "LoRA adapters", adapters.adapters, "f16", 32, (32, 6, 26), 2
+    else:
+        yield "LoRA adapters", adapters.adapters, "f16", 2080, (160, 134, 90), 130
+
+
+def _encoders(size: Size) -> Iterator[tuple]:
+    yield "look-up, layer norm and exact GELU", encoders.rows, 96 if size == "tiny" else 4128
+    heads, length = (Heads(1, 1, 16, 2), 5) if size == "tiny" else (Heads(3, 1, 256, 100), 600)
+    yield "a window in both directions", encoders.symmetric_window, heads, length
+
+
 def _drafts(size: Size) -> Iterator[tuple]:
     if size == "tiny":
         shape = Shape("f16", Heads(2, 1, 16), 32, 32, 1, RecurrentShape(1, 1, 16, 1, 32, 2))
@@ -308,6 +327,8 @@ FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "states": _states,
     "drafts": _drafts,
     "two-way attention": _two_way,
+    "adapters": _adapters,
+    "encoders": _encoders,
     "borrowed kv": _borrowed_kv,
     "clusters": _clusters,
     **{f"kv {each}": _kv_checks(f"kv {each}") for each in _SOME_FORMATS},

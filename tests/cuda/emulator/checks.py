@@ -18,9 +18,11 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.reference.comparisons import (
     act_order,
+    adapters,
     assistant,
     decoder,
     drafts,
+    encoders,
     kv_quant,
     mixed_kv,
     moe,
@@ -89,6 +91,15 @@ def test_quantised_kv_is_exact():
 def test_two_way_attention():
     two_way.attention(CUDA, Heads(2, 1, 48, 5, sliding=True), KvFormat(), 60, 68)
     two_way.attention(CUDA, Heads(1, 1, 64), QUANTISED, 380, 388)
+
+
+def test_adapters():
+    adapters.adapters(CUDA, "bf16", 64, (128, 6, 26), 3)
+
+
+def test_what_an_encoder_needs():
+    encoders.rows(CUDA, 160)
+    encoders.symmetric_window(CUDA, Heads(1, 1, 16, 3), 20)
 
 
 def test_a_group_that_a_wrong_draft_completed_is_packed_again():

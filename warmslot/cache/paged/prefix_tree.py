@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
 from warmslot.kernels.paging import PAGE_TOKENS
 
-if TYPE_CHECKING:  # it imports numpy, which the scheduler does without
+if TYPE_CHECKING:  # they import numpy, which the scheduler does without
+    from warmslot.cache.scores import Scores
     from warmslot.kernels.interface import QueuedBlob
 from warmslot.requests import Source
 
@@ -34,6 +35,7 @@ class PageNode:
     is_offered: bool = False  # a save has offered it to the disk tier
     is_stored: bool = False  # the disk tier has it
     origin: Source | None = None  # where it was loaded from, until a sequence takes it
+    scores: "Scores | None" = None  # the prompt logprobs of its leading tokens, if a request has asked for them
 
     @property
     def count(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from warmslot.cache.hashes import HashedTokens, PageKey, page_key, shared_tokens
 from warmslot.cache.paged.prefix_tree import Match, PageNode
 from warmslot.cache.paged.tiers import PageCache
+from warmslot.cache.scores import Scores, better_scores
 from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
@@ -30,6 +31,7 @@ class Region:
         self.sealed: list[PageNode] = []
         self.exact_limit = ALL_EXACT  # shifted KV begins here, and nothing from here on is ever sealed
         self.last_step = 0  # the last step that was submitted with its pages
+        self.scores: Scores | None = None  # those of its leading tokens, which go to the cache with their pages
 
     @property
     def is_in_flight(self) -> bool:
@@ -72,11 +74,12 @@ class Region:
     def continued_as(self, new: "Region", length: int) -> "Region":
         """Keeps the KV of its first `length` tokens, and takes over the tokens of a new region that starts alike."""
         self.truncate(length)
-        self.tokens, self._parents = new.tokens, new._parents
+        self.tokens, self._parents, self.scores = new.tokens, new._parents, None
         return self
 
     def drop_tokens(self, start: int, end: int) -> None:
         del self.tokens[start:end], self._parents[start // PAGE_TOKENS + 1 :]
+        self.scores = None if self.scores is None else self.scores[:start]
 
     def next_page_tokens(self, limit: int) -> bytes:
         """Returns the packed tokens of its first page that is not sealed, up to `limit`."""
@@ -171,7 +174,10 @@ class Region:
         else:
             key = page_key(self.tip, tokens)
         parent = self.sealed[-1] if self.sealed else None
-        return self.cache.seal(key, parent, self.pages[len(self.sealed)], self.last_step)
+        node = self.cache.seal(key, parent, self.pages[len(self.sealed)], self.last_step)
+        if self.scores is not None:
+            node.scores = better_scores(node.scores, self.scores[self.sealed_tokens : min(end, self.exact_tokens)])
+        return node
 
     def _hold(self, node: PageNode) -> int:
         assert node.page is not None

@@ -196,6 +196,7 @@ class PageCache:
             self._drop(outgrown)
         self._clock += 1
         node = PageNode(key, parent, parent.depth + 1 if parent else 1, used_at=self._clock)
+        node.scores = outgrown.scores if outgrown else None
         self.tree.add(node)
         return node
 

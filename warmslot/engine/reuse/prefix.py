@@ -30,14 +30,15 @@ def link_prefix_sharers(seq: ActiveSequence, others: Iterable[ActiveSequence], f
             shared = common_prefix_length(region.tokens, other.region.tokens)
             if shared > found_tokens and shared >= min(found_tokens + MIN_AWAITED_TOKENS, last):
                 seq.prefix_sharers[other] = other.prefix_sharers[seq] = shared
+                branch = min(shared - bool(seq.scorer), last, len(other.request.prompt) - 1)
                 for each in (seq, other):  # either may come to lead
-                    each.state.add_boundary(CheckpointBoundary(min(shared, last, len(other.request.prompt) - 1), True))
+                    each.state.add_boundary(CheckpointBoundary(branch, True))
 
 
 def find_leader(seq: ActiveSequence, ages: dict[ActiveSequence, int]) -> ActiveSequence | None:
     """Returns a sequence that is ahead on tokens that this one needs too. `ages` lists those that will go on."""
     for other, shared in seq.prefix_sharers.items():
-        target = min(shared, seq.cache_limit, other.exact_horizon)
+        target = min(seq.awaited_tokens(other, shared), other.exact_horizon)
         is_coming = other in ages and seq.position < target and other.region.length < target
         if is_coming and (other.position, -ages[other]) > (seq.position, -ages[seq]):
             return other

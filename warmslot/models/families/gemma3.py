@@ -1,4 +1,7 @@
-"""Gemma 3's text model: a norm on both sides of each half of a block, and a sliding window in five layers of six."""
+"""Gemma 3's text model: a norm on both sides of each half of a block, and a sliding window in five layers of six.
+
+EmbeddingGemma is the same model with attention in both directions.
+"""
 
 import math
 from dataclasses import replace
@@ -12,7 +15,7 @@ from warmslot.models.loaders.fields import Fields, all_but_every
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
 from warmslot.models.rope import build_rope
-from warmslot.models.spec import LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from warmslot.models.spec import EncoderSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 
 if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
@@ -49,9 +52,8 @@ class Gemma3(Family):
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
         config.require_activation("hidden_activation", ("gelu_pytorch_tanh",))
-        for key in ("attn_logit_softcapping", "use_bidirectional_attention"):
-            if config.values.get(key):
-                raise StartupError(f"models with {key} are not supported")
+        if config.values.get("attn_logit_softcapping"):
+            raise StartupError("models with attn_logit_softcapping are not supported")
         are_local = config.layers_of_type("sliding_attention") or all_but_every(
             config.count("sliding_window_pattern", _PERIOD), config.layer_count
         )
@@ -66,6 +68,7 @@ class Gemma3(Family):
             global_rope=config.rope(full | by_type.section("full_attention") | config.section("rope_scaling")),
             query_scalar=config.positive("query_pre_attn_scalar"),
             ffn_size=config.size("intermediate_size"),
+            is_encoder=config.flag("use_bidirectional_attention"),
         )
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
@@ -80,6 +83,7 @@ class Gemma3(Family):
             global_rope=config.rope(own_keys=["freq_base_swa"]),
             query_scalar=max(1, config.hidden_size // config.heads if is_27b else config.head_size),
             ffn_size=config.size("feed_forward_length"),
+            is_encoder=isinstance(self, GemmaEmbedding),
         )
 
     def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
@@ -95,6 +99,13 @@ class Gemma3(Family):
         g.add(g.norm("post_ffw_norm", g.mlp(g.norm("ffn_norm", stream), activation="gelu_tanh")), to=stream)
 
 
+class GemmaEmbedding(Gemma3):
+    """EmbeddingGemma has an architecture of its own only in GGUF."""
+
+    architecture = "gemma-embedding"
+    hf_defaults, hf_wrappers = {}, {}
+
+
 def _spec(
     config: HfConfig | GgufConfig,
     *,
@@ -103,12 +114,17 @@ def _spec(
     global_rope: RopeSpec,
     query_scalar: float,
     ffn_size: int,
+    is_encoder: bool,
 ) -> ModelSpec:
     """Attention scores are divided by the root of `query_scalar`, and not by that of the head size."""
+    if is_encoder:  # the files give the window's whole width, of which one half lies on each side of a token
+        windows = [size and size // 2 + 1 for size in windows]
     full = config.attention(global_rope, query_scale=math.sqrt(config.head_size / query_scalar))
-    mixers = (replace(full, rope=local_rope, window=size, keeps_window_only=True) if size else full for size in windows)
+    local = replace(full, rope=local_rope, keeps_window_only=not is_encoder)
+    mixers = (replace(local, window=size) if size else full for size in windows)
     return config.spec(
         [LayerSpec(mixer, MlpSpec(ffn_size)) for mixer in mixers],
         embedding_scale=math.sqrt(config.hidden_size),
         logit_cap=config.number("final_logit_softcapping", 0),
+        encoder=EncoderSpec() if is_encoder else None,
     )

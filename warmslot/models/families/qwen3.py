@@ -19,6 +19,13 @@ def refuse_dense_layers(config: HfConfig) -> None:
 class Qwen3(Qwen2):
     architecture = "qwen3"
     hf_defaults = {"qwen3": {**Qwen2.hf_defaults["qwen2"], "head_dim": 128}}
+    hf_names = {"score": "cls.output"}
+    rerank_prompt = (  # as Qwen3-Reranker was trained
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
         g.project("attn_output", g.attention(g.norm("attn_norm", stream), head_norms=True), add_to=stream)

@@ -39,7 +39,7 @@ class Qwen35(Family):
     }
     has_mtp_head = True
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)
-    is_tiled_in_gguf: ClassVar[bool] = True
+    is_tiled_in_gguf = True
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
         delta_net = DeltaNetSpec(

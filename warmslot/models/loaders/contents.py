@@ -13,3 +13,4 @@ class Contents(NamedTuple):
     template_source: str | None
     sampling_defaults: dict[str, Any]
     pooling: Pooling | None
+    rerank_prompt: str = ""  # as `Family.rerank_prompt`

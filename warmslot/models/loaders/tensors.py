@@ -107,6 +107,12 @@ class Tensor(ABC):
             raise StartupError(f"tensor {self.name} has shape {self.shape}, which is not that of a vector")
         return self._in_rope_order(gguf.dequantize(self.read_rows(0, self.rows), self.type).reshape(self.shape))
 
+    def read_floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Returns rows of a matrix of any of GGUF's types."""
+        if isinstance(self.type, Scheme):
+            raise StartupError(f"tensor {self.name} must not be in {self.type.name} for this use")
+        return self.read_matrix("f32", start, stop).view(np.float32)
+
     def read_matrix(self, kind: WeightType, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """Returns rows as `Weight.read_rows` does. The gguf package converts them if `kind` is not their layout."""
         head_rows, stop = self.head_rows, self.rows if stop is None else stop

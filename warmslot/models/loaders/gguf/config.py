@@ -28,6 +28,7 @@ _ROPE_KEYS = {
     "scaling.yarn_beta_slow": "beta_slow",
     "scaling.yarn_truncate": "truncate",
 }
+_RMS_EPS_KEY = "attention.layer_norm_rms_epsilon"
 _OTHER_ROPE_KEYS = ("dimension_count", "scaling.attn_factor", "scaling.finetuned")
 
 
@@ -47,11 +48,11 @@ class GgufConfig(Fields):
         self._context = self.size("context_length")  # `rope` extends it under YaRN
         if self.layer_count < 1:
             raise StartupError(f"it has {self.block_count} blocks, of which {draft_heads} are draft heads")
-        if not self.flag("attention.causal", True):
-            raise StartupError("models with non-causal attention are not supported")
 
-    def spec(self, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
-        each, eps = tuple(layers), self.positive("attention.layer_norm_rms_epsilon")
+    def spec(self, layers: Iterable[LayerSpec], eps_key: str = _RMS_EPS_KEY, **fields: Any) -> ModelSpec:
+        if not (self.flag("attention.causal", True) or fields.get("encoder")):
+            raise StartupError(f"{self._architecture} models with non-causal attention are not supported")
+        each, eps = tuple(layers), self.positive(eps_key)
         return ModelSpec(self._architecture, each, self.hidden_size, self._vocab_size, self._context, eps, **fields)
 
     def attention(self, rope: RopeSpec | None = None, **fields: Any) -> AttentionSpec:
@@ -75,6 +76,9 @@ class GgufConfig(Fields):
 
     def has_tensor(self, name: str) -> bool:
         return name in self._header.tensors
+
+    def tensor_rows(self, name: str) -> int:
+        return self._header.tensors[name].rows if self.has_tensor(name) else 0
 
     def sizes_by_layer(self, key: str) -> list[int]:
         """The key has a size for each layer, or one for all."""

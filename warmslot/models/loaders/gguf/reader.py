@@ -21,7 +21,7 @@ from warmslot.requests import Pooling
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
 _PRE_TOKENIZER = f"{TOKENIZER_KEYS}pre"
-_POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last"}  # a model without pooling has 0
+_POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "last", 4: "rank"}  # a model without pooling has 0
 _OUTSIDE_THE_HEADS_BLOCK = {
     "nextn.embed_tokens.weight": "token_embd.weight",
     "nextn.shared_head_norm.weight": "output_norm.weight",
@@ -52,7 +52,8 @@ class GgufModel:
         return _with_factors({name: t for name, t in self._header.tensors.items() if not name.startswith(unused)})
 
     def contents(self, weights: ModelWeights) -> Contents:
-        return Contents(weights, tokenizer_from_gguf(self.vocabulary), *self.serving_defaults())
+        rerank_prompt = self._general.text("tokenizer.chat_template.rerank", "")
+        return Contents(weights, tokenizer_from_gguf(self.vocabulary), *self.serving_defaults(), rerank_prompt)
 
     def serving_defaults(self) -> tuple[str | None, dict[str, Any], Pooling | None]:
         """Returns the chat template, the sampling and the pooling."""

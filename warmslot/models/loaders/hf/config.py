@@ -38,12 +38,13 @@ class HfConfig(Fields):
         self.heads = self.count("num_attention_heads")
         self.head_size = self.count("head_dim", self.hidden_size // self.heads)
         self._context = self.size("max_position_embeddings")  # `rope` extends it under YaRN
-        if not self.flag("is_causal", True):
-            raise StartupError("models with non-causal attention are not supported")
 
-    def spec(self, layers: Iterable[LayerSpec], **fields: Any) -> ModelSpec:
-        each, vocab_size, eps = tuple(layers), self.size("vocab_size"), self.positive("rms_norm_eps", 1e-6)
-        return ModelSpec(self._architecture, each, self.hidden_size, vocab_size, self._context, eps, **fields)
+    def spec(self, layers: Iterable[LayerSpec], eps_key: str = "rms_norm_eps", **fields: Any) -> ModelSpec:
+        if not ((encoder := fields.get("encoder")) or self.flag("is_causal", True)):
+            raise StartupError(f"{self.model_type} models with non-causal attention are not supported")
+        each, vocab_size, eps = tuple(layers), self.size("vocab_size"), self.positive(eps_key, 1e-6)
+        context = self._context - (encoder.position_offset if encoder else 0)
+        return ModelSpec(self._architecture, each, self.hidden_size, vocab_size, context, eps, **fields)
 
     def attention(self, rope: RopeSpec | None = None, **fields: Any) -> AttentionSpec:
         kv_heads = self.count("num_key_value_heads", self.heads)

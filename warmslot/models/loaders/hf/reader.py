@@ -10,6 +10,7 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.contents import Contents
 from warmslot.models.loaders.files import read_json, read_optional_json, read_text, typed
 from warmslot.models.loaders.hf.config import CONFIG_FILE, HfConfig
+from warmslot.models.loaders.hf.modules import POOLING_FILE, dense_files, folder_pooling
 from warmslot.models.loaders.hf.quantised.config import QUANTISER_FILES
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
 from warmslot.models.loaders.hf.tokenizer import TEKKEN_FILE, folder_tokenizer, vocabulary_file
@@ -17,11 +18,9 @@ from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.quant import Scheme
 from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
-from warmslot.requests import Pooling
 from warmslot.text.tokenizer import SpecialTokens
 from warmslot.text.tokenizer_tekken import TekkenHead
 
-POOLING_FILE = "1_Pooling/config.json"  # sentence-transformers writes it
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -41,12 +40,6 @@ _SMALL_FILES = (
     *_IMAGE_FILES,
     *QUANTISER_FILES,
 )
-
-_POOLING_MODES: dict[Pooling, tuple[str, str]] = {  # each mode's name, and the name of its switch in older files
-    "mean": ("mean", "mean_tokens"),
-    "cls": ("cls", "cls_token"),
-    "last": ("lasttoken", "lasttoken"),
-}
 
 
 class _Token(msgspec.Struct):
@@ -74,7 +67,7 @@ class _TokenIds(msgspec.Struct):
 
 def small_files(present: Collection[str]) -> list[str]:
     """Lists all the files that would be read, besides the weights, from a folder that has these."""
-    return [*_SMALL_FILES, vocabulary_file(present.__contains__)]
+    return [*_SMALL_FILES, vocabulary_file(present.__contains__), *dense_files(present)]
 
 
 def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Contents:
@@ -97,25 +90,20 @@ def folder_contents(folder: Path, config: HfConfig, weights: ModelWeights) -> Co
     defaults = sampling_defaults(generation, _GENERATION_CONFIG)
     if not (template := _template_source(folder, text)) and vocabulary.name == TEKKEN_FILE:
         template = read_json(vocabulary, TekkenHead).template
-    return Contents(weights, tokenizer, template, defaults, _pooling(folder))
+    return Contents(weights, tokenizer, template, defaults, folder_pooling(folder))
 
 
 def without_tied_output(folder: Path, config: HfConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Drops an output matrix that only repeats the embeddings, and refuses a model that needs one and has none."""
-    is_tied = config.flag("tie_word_embeddings") or _pooling(folder)  # an embedding model is saved without an output
+    """Drops an output matrix that only repeats the embeddings, and refuses a model that needs one and has none.
+
+    An embedding model or a reranker is saved without one.
+    """
+    is_tied = config.flag("tie_word_embeddings") or folder_pooling(folder) or "cls.output.weight" in tensors
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if embedding and not output and not is_tied:
         raise StartupError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
     is_copy = is_tied and embedding and output and _is_copy(output, embedding)
     return {name: tensor for name, tensor in tensors.items() if not (is_copy and tensor is output)}
-
-
-def _pooling(folder: Path) -> Pooling | None:
-    config = read_optional_json(folder / POOLING_FILE)
-    for pooling, (mode, switch) in _POOLING_MODES.items():
-        if config.get("pooling_mode") == mode or config.get(f"pooling_mode_{switch}"):
-            return pooling
-    return None
 
 
 def _is_copy(a: Tensor, b: Tensor) -> bool:

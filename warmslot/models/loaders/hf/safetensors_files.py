@@ -50,7 +50,7 @@ def _indexed(folder: Path) -> list[str]:
 
 def find_tensors(folder: Path, pattern: str = "") -> list[StoredTensor]:
     """Lists the tensors whose names start with a match of the regular expression."""
-    return [tensor for path in weight_files(folder) for tensor in _tensors_in(path) if re.match(pattern, tensor.name)]
+    return [tensor for path in weight_files(folder) for tensor in tensors_in(path) if re.match(pattern, tensor.name)]
 
 
 def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) -> StoredTensor:
@@ -78,7 +78,7 @@ def _unsupported(name: str, kind: str) -> StartupError:
     return StartupError(f"{kind} tensors such as {name} are not supported (supported: {supported})")
 
 
-def _tensors_in(path: Path) -> list[StoredTensor]:
+def tensors_in(path: Path) -> list[StoredTensor]:
     refuse_placeholder(path)
     try:
         with safe_open(path, framework="numpy") as file:

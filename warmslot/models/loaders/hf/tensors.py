@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from gguf import GGMLQuantizationType as TensorType
@@ -35,17 +35,19 @@ _GGUF_NAMES = {
 
 
 def unused_names(modules: Iterable[str] = ()) -> re.Pattern[str]:
-    """Matches a vision encoder, an MTP head, these further modules, and frequencies that older checkpoints keep."""
+    """Matches a vision encoder, an MTP head, these further modules, and constants that older checkpoints keep."""
     names = "|".join(["visual", "vision_model", "connector", "mtp", *modules])
-    return re.compile(rf"(?:model\.)?(?:{names})\..*|.*rotary_emb\.inv_freq")
+    return re.compile(rf"(?:model\.)?(?:{names})\..*|.*rotary_emb\.inv_freq|.*\.position_ids")
 
 
-def with_gguf_names(stored: Iterable[Tensor], own_names: Mapping[str, str]) -> dict[str, Tensor]:
-    """An unknown name stays as it is, and is refused later."""
+def with_gguf_names(
+    stored: Iterable[Tensor], own_names: Mapping[str, str], plain: Callable[[str], str] = str
+) -> dict[str, Tensor]:
+    """`plain` rewrites a name before it is looked up. An unknown name stays as it is, and is refused later."""
     tensors: dict[str, Tensor] = {}
     modules = {**_GGUF_NAMES, **own_names}
     for name, tensor in _with_stacked_experts(stored):
-        if (match := _NAME.fullmatch(name)) and (module := modules.get(match["module"])):
+        if (match := _NAME.fullmatch(plain(name))) and (module := modules.get(match["module"])):
             block = f"blk.{match['layer']}." if match["layer"] else ""
             name = f"{block}{module}.{match['part'] or 'weight'}"
         if name in tensors:
