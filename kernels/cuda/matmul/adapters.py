@@ -86,7 +86,8 @@ def expand(product: Source, ups: Words, tiles: Ints, shrunk: Shrunk) -> None:
     at, column = p.load_int(tiles, tile * TILE_FIELDS + 2) * BLOCK_RANK * TILE_COLUMNS, tile * TILE_COLUMNS + 4 * lane
     sums, is_inside = registers(TILE_ROWS, ZEROS), column < product.stride
     while block < end:
-        if _is_used(shrunk, first_row, owner := p.load_int(shrunk.owners, block)):
+        owner = p.load_int(shrunk.owners, block)
+        if _is_used(shrunk, first_row, owner):
             for row in range(TILE_ROWS):
                 own = min(first_row + row, shrunk.rows - 1)
                 live = is_inside & (p.load_int(shrunk.scale_bits, own * MAX_ADAPTERS + owner) != 0)
