@@ -5,11 +5,12 @@ Whoever holds a handle to an actor imports its module. Slots do, so the engine i
 
 import asyncio
 import logging
+import os
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -35,11 +36,23 @@ from warmslot.slot.transfers import Export, KvCacheInfo, Load
 from warmslot.structured.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from warmslot.engine.messages import EngineStats
+    from warmslot.engine.messages import EngineStats, MemoryUse
     from warmslot.kernels.interface import EngineLimits, ModelRunner
     from warmslot.models.spec import ModelWeights
 
 T = TypeVar("T")
+
+SAVES_TIMEOUT_S = 20
+"""Before it sleeps, a device waits this long for the disk. Saves that take longer go on from the RAM tier."""
+
+LEASE_TIMEOUT_S = 2
+"""It also waits this long for the slots to say how much of the last replies was delivered."""
+
+SLOWEST_TOKEN_S = 1
+"""A device that takes longer than this for each token of a long step counts as frozen."""
+
+MIN_WAKING_S, SLOWEST_READ_BYTES = 600, 10**7
+"""Sleeping and waking block the step loop. They may take this long, and a second more for that many bytes."""
 
 
 class DeviceConfig(NamedTuple):
@@ -110,21 +123,25 @@ class DeviceActor(Watched):
     def _load(self, device_config: DeviceConfig, vocabulary: Vocabulary | None) -> KvCacheInfo:
         from warmslot.engine.encoder_cache import EncoderCache
         from warmslot.loading.builder import load_engine
+        from warmslot.loading.sleep import Sleeper
         from warmslot.structured.manager import GrammarManager
 
         (weights, settings, limits, disk_bytes), channel = device_config, self._channel
+        if settings.hardware.device == "cuda" and settings.assigned.stages:  # this process runs the last stage
+            os.environ["CUDA_VISIBLE_DEVICES"] = settings.assigned.stages[-1].gpu
         # Building the grammars' tokenizer holds the GIL, so doing it for the first grammar would stall running streams.
         grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
         encoder_cache = EncoderCache(weights, settings, channel.wake)
         engine = load_engine(weights, limits, settings, grammars, encoder_cache, self._early_runner())
-        engine.report_long_steps_to(channel.announce_long_step)
+        engine.report_long_steps_to(lambda tokens: channel.announce_long_step(tokens * SLOWEST_TOKEN_S))
         release_garbage()
-        self._loop = StepLoop(engine, channel)
-        self._disk = settings.disk.folder, disk_bytes
+        self._loop, self._sleeper = StepLoop(engine, channel), Sleeper(engine, weights, limits, settings)
+        self._disk, name = (settings.disk.folder, disk_bytes), settings.source.given_name
         if folder := settings.disk.folder:
-            with closing(DiskStore(folder, disk_bytes, numerics=engine.identity.runner_numerics)) as store:
+            with closing(DiskStore(folder, disk_bytes, numerics=engine.identity.runner_numerics, model=name)) as store:
                 store.mark_outdated(engine.identity.namespace(b""))
         info = KvCacheInfo(engine.identity, engine.cache.token_bytes, limits.context_tokens, disk_bytes=disk_bytes)
+        info = info._replace(model_name=name)
         if engine.checkpoints is None:
             return info
         channel.gathered_tokens = TRAIL_LEAD_TOKENS // 2
@@ -186,6 +203,33 @@ class DeviceActor(Watched):
     @on_threads("answers")
     def drain(self) -> None:
         self._loop.ask(Command(DeviceCommands.drain)).result().wait()
+
+    @on_threads("answers")
+    def sleep(self) -> None:
+        engine, deadline = self._sleeper.engine, time.monotonic() + LEASE_TIMEOUT_S
+        while engine.has_open_lease and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self._loop.call(engine.prepare_to_sleep).result()
+        self._loop.ask(Command(DeviceCommands.drain)).result().wait(SAVES_TIMEOUT_S)
+        self._as_long_step(self._sleeper.sleep)
+
+    @on_threads("answers")
+    def wake(self, reserved_bytes: int, least_tokens: int) -> None:
+        self._as_long_step(lambda: self._sleeper.wake(self._channel.wake, reserved_bytes, least_tokens))
+
+    @on_threads("answers")
+    def memory_use(self) -> "MemoryUse":
+        return self._loop.call(self._sleeper.memory_use).result()
+
+    def _as_long_step(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            self._channel.announce_long_step(MIN_WAKING_S + self._sleeper.weights.nbytes // SLOWEST_READ_BYTES)
+            try:
+                work()
+            finally:
+                self._channel.announce_long_step(0)
+
+        self._loop.call(run).result()
 
 
 def _load_time_s(clock: int) -> float:

@@ -82,7 +82,9 @@ class SlotActor(Watched):
 
     def _new_worker(self, name: str, cache_info: KvCacheInfo) -> TransferThread:
         folder, numerics = self._disk.folder, cache_info.identity.runner_numerics
-        store = DiskStore(folder, cache_info.disk_bytes, numerics=numerics) if folder else None
+        store = (
+            DiskStore(folder, cache_info.disk_bytes, numerics=numerics, model=cache_info.model_name) if folder else None
+        )
         return TransferThread(name, self._link, store, cache_info.page_bytes + cache_info.state_bytes)
 
 

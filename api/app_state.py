@@ -1,4 +1,4 @@
-"""The state that all routes share: the loaded model, its runtime and the front end's caches."""
+"""The state that the routes of a loaded model share: the model, its runtime and the front end's caches."""
 
 import dataclasses
 import logging
@@ -32,22 +32,35 @@ from warmslot.version import VERSION
 
 log = logging.getLogger("warmslot.server")
 
+BUILD = f"warmslot-{VERSION}"
 MAX_ACTIVE_TENANTS = 256  # the web page has the latest requests of this many
 STORED_RESPONSES_BYTES = 256 << 20
 
 
+class SharedState:
+    """What all the models of a server have in common, and what outlasts any of them."""
+
+    def __init__(self, trace: TraceFile) -> None:
+        self.trace, self.responses, self.created = trace, TenantCache(STORED_RESPONSES_BYTES), int(time.time())
+
+
 class AppState:
-    """The server builds one when the model has loaded, and passes it to every handler."""
+    """The server builds one when a model has loaded, and passes it to the handlers of that model's requests."""
 
     def __init__(
-        self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime, trace: TraceFile | None = None
+        self,
+        settings: Settings,
+        model: Model,
+        limits: EngineLimits,
+        runtime: Runtime,
+        shared: SharedState | None = None,
     ) -> None:
+        shared = shared or SharedState(TraceFile(settings.status.trace_path))
         self.settings = settings
         self.model = model
         self.limits = limits
         self.runtime = runtime
         self.names = settings.status.aliases or (model.name,)
-        self.build = f"warmslot-{VERSION}"
         self.created = int(time.time())
         self.context_tokens = limits.context_tokens  # the most that one prompt and its reply may have
         if model.weights.spec.encoder:  # whose requests pack several inputs
@@ -62,8 +75,7 @@ class AppState:
         self.constraints = Constraints(settings.defaults, model.tokenizer)
         self.renderer = ChatRenderer(model.template, model.tokenizer.escaper, settings)
         self.replies = ReplyStore(model.template.source, settings.disk.folder) if settings.chat.replay_replies else None
-        self.responses = TenantCache(STORED_RESPONSES_BYTES)
-        self.trace = trace or TraceFile(settings.status.trace_path)
+        self.responses, self.trace = shared.responses, shared.trace
         self.sequences, self.metrics = RecentSequences(), Metrics()
         self.activity_of = lru_cache(MAX_ACTIVE_TENANTS)(lambda tenant: Activity())
         self.breakers = BreakerIndex(model.tokenizer)

@@ -55,7 +55,7 @@ def running(command: Sequence[str]) -> Iterator[Running]:
                 if process.poll() is not None:
                     log.seek(0)
                     raise BenchError(f"{' '.join(command)} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield Running(endpoint, process.pid, time.perf_counter() - began)
         finally:
             process.terminate()

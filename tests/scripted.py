@@ -70,7 +70,9 @@ class ScriptedServer(Server):
 def _serve():
     from warmslot import cli
     from warmslot.api.http.routes import ROUTES, Route
+    from warmslot.api.monitoring.trace_file import TraceFile
     from warmslot.api.pipeline.request import GenerationRequest
+    from warmslot.api.router.dispatch import waking
     from warmslot.chat.content import PartsTemplate
     from warmslot.flags.parsing import parse_flags
     from warmslot.requests import Grammar
@@ -111,21 +113,25 @@ def _serve():
         time.tzset()
         await ctx.send_json({})
 
-    async def change_flags(app, ctx):
+    async def change_flags(models, ctx):
+        (app,) = models.apps
         settings, _ = parse_flags([*sys.argv[2:], *await ctx.parse(list, list)], {})
         source = template_source(settings.template.chat_template, None, jinja=settings.template.jinja)
         template = PartsTemplate(source, bos_token="<|endoftext|>", eos_token="<|im_end|>")
         model, constraints = dataclasses.replace(app.model, template=template), app.constraints
-        app.__init__(settings, model, app.limits, app.runtime)
+        models.shared.__init__(TraceFile(settings.status.trace_path))
+        models.settings = settings
+        models.models[0].listing = models.models[0].listing._replace(settings=settings)
+        app.__init__(settings, model, app.limits, app.runtime, models.shared)
         app.constraints = constraints
         script.clear()
         await ctx.send_json({})
 
     GenerationRequest.engine_requests = requests
-    ROUTES.update({"/script": Route({"POST": add_reply}), "/flags": Route({"POST": change_flags})})
-    ROUTES["/prompt"] = Route({"GET": show_prompt})
-    ROUTES["/control-tokens"] = Route({"GET": show_control_tokens})
-    ROUTES["/time-zone"] = Route({"POST": change_time_zone})
+    ROUTES.update({"/script": Route({"POST": waking(add_reply)}), "/flags": Route({"POST": change_flags})})
+    ROUTES["/prompt"] = Route({"GET": waking(show_prompt)})
+    ROUTES["/control-tokens"] = Route({"GET": waking(show_control_tokens)})
+    ROUTES["/time-zone"] = Route({"POST": waking(change_time_zone)})
     return cli.main()
 
 

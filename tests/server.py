@@ -133,5 +133,5 @@ class Server:
         with self.process.stderr as lines:
             for line in lines:
                 self.log.append(line)
-                if not self.url and (match := re.search(r"listening on (http://\S+)$", line)):
+                if not self.url and (match := re.search(r"listening on (https?://\S+)$", line)):
                     self.url = match[1]

@@ -19,11 +19,13 @@ def rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def release_garbage() -> None:
+def release_garbage(is_unloading: bool = False) -> None:
     """Ends a process's start. It collects, and has glibc return the free memory that it would otherwise keep.
 
-    What is left lives as long as the process, so later collections, which stop every thread, need not walk it.
+    What is left lives until a model is unloaded, so later collections, which stop every thread, need not walk it.
     """
+    if is_unloading:
+        gc.unfreeze()
     gc.collect()
     gc.freeze()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

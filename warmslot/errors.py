@@ -15,6 +15,10 @@ class StartupError(WarmslotError):
 class NotEnoughMemoryError(StartupError):
     """The model does not fit in memory, though it might if it were split over more devices."""
 
+    def __init__(self, message: str, missing_bytes: int = 0, is_on_gpu: bool = False) -> None:
+        super().__init__(message)
+        self.missing_bytes, self.is_on_gpu = missing_bytes, is_on_gpu
+
 
 class OnlyDraftsError(StartupError):
     """What was opened as a model can only draft for another one."""

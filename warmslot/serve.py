@@ -10,7 +10,6 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from warmslot.actors.ray_host.job import STOP_VARIABLE, is_ray_job
@@ -19,26 +18,33 @@ from warmslot.errors import WarmslotError
 from warmslot.settings import Settings
 
 if TYPE_CHECKING:
-    from warmslot.actors.supervision.runtime import Runtime
     from warmslot.api.http.server import HttpServer
+    from warmslot.api.router.manager import ModelManager, ReadListings
     from warmslot.loading.model import Model
 
 log = logging.getLogger("warmslot.serve")
 
 
-Use = Callable[["HttpServer", "Runtime"], Coroutine[Any, Any, None]]
+Use = Callable[["HttpServer"], Coroutine[Any, Any, None]]
 """This is called once the server is ready, and the server stops when it returns."""
 
 IsNeeded = Callable[["Model"], Coroutine[Any, Any, bool]]
 """This is called once the model is open. If it returns False, no actor starts and the server stops."""
 
 
-def serve(settings: Settings, use: Use | None = None, is_needed: IsNeeded | None = None) -> None:
+def serve(
+    settings: Settings,
+    use: Use | None = None,
+    is_needed: IsNeeded | None = None,
+    read_listings: "ReadListings | None" = None,
+) -> None:
     """Returns once asked to stop, with no process left. Raises WarmslotError if it cannot start or go on."""
-    asyncio.run(_serve_until_stopped(settings, use or _listen, is_needed))
+    asyncio.run(_serve_until_stopped(settings, use or _listen, is_needed, read_listings))
 
 
-async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded | None) -> None:
+async def _serve_until_stopped(
+    settings: Settings, use: Use, is_needed: IsNeeded | None, read_listings: "ReadListings | None"
+) -> None:
     stop, servers = asyncio.Event(), list["HttpServer"]()
     if settings.stop_on_eof:
         threading.Thread(target=_terminate_on_eof, daemon=True).start()
@@ -46,18 +52,21 @@ async def _serve_until_stopped(settings: Settings, use: Use, is_needed: IsNeeded
     async def run() -> None:
         with rare_collections():
             from warmslot.api.http.server import HttpServer
+            from warmslot.api.http.workers import favour_the_event_loop
 
-            backend = await cleanup.enter_async_context(AsyncExitStack())  # closes after the server that uses it
-            server = await HttpServer.bind(settings)
+            server = await HttpServer.bind(settings, read_listings)
+            models = server.models
+            cleanup.callback(_exit_if_opening, models, 0 if use is _listen else 1)
+            cleanup.push_async_callback(models.close)  # after the server that uses them
             cleanup.push_async_callback(server.close)
-            model = await _open_model(settings, server, stop_status=0 if use is _listen else 1)
-            if is_needed and not await is_needed(model):
+            if is_needed and not await is_needed((await models.models[0].open())[0]):
                 return
             if is_ray_job() and settings.cluster.ray_address and use is _listen and not settings.http.drain_timeout_s:
                 log.warning("`ray job stop` will cut requests and saves short: set %s to 150 or more", STOP_VARIABLE)
-            runtime = await _start(settings, model, server, backend)
+            await models.start()
+        favour_the_event_loop()
         servers.append(server)
-        await _first_of(use(server, runtime), _raise_failure(runtime))
+        await _first_of(use(server), _raise_failure(models))
 
     # The stack belongs to this task, which nothing cancels, so a stop cannot cut the cleanup short.
     async with AsyncExitStack() as cleanup:
@@ -87,11 +96,17 @@ async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
         task.result()
 
 
-async def _raise_failure(runtime: "Runtime") -> None:
-    raise WarmslotError(await runtime.failure())
+async def _raise_failure(models: "ModelManager") -> None:
+    raise WarmslotError(await models.failure())
 
 
-async def _listen(server: "HttpServer", runtime: "Runtime") -> None:
+def _exit_if_opening(models: "ModelManager", status: int) -> None:
+    """A normal exit would wait for a download's threads."""
+    if any(each.is_opening for each in models.models):
+        os._exit(status)
+
+
+async def _listen(server: "HttpServer") -> None:
     for url in server.urls:
         log.info("listening on %s", url)
     await asyncio.Future()
@@ -117,35 +132,3 @@ def _terminate_on_eof() -> None:
         while os.read(0, 4096):
             pass
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-async def _start(settings: Settings, model: "Model", server: "HttpServer", backend: AsyncExitStack) -> "Runtime":
-    from warmslot.api.pipeline.constraints import check_flags
-    from warmslot.loading.devices import choose_device
-    from warmslot.structured.vocabulary import Vocabulary
-
-    server.prepare(settings, model)
-    vocabulary = Vocabulary.of(model.tokenizer)
-    await asyncio.to_thread(check_flags, settings.defaults, vocabulary)
-    limits = None
-    if settings.cluster.is_lone:
-        chosen, limits = await choose_device(model.weights, settings.for_device())
-        settings = replace(settings, hardware=chosen.hardware, assigned=chosen.assigned)
-
-    from warmslot.actors.supervision.runtime import Runtime
-
-    runtime = await Runtime.start(model.weights, limits, settings, vocabulary, model.path, loads_early=True)
-    backend.push_async_callback(runtime.close)
-    server.ready(replace(settings, hardware=runtime.settings.hardware), model, runtime.limits, runtime)
-    return runtime
-
-
-async def _open_model(settings: Settings, server: "HttpServer", stop_status: int) -> "Model":
-    from warmslot.loading.model import open_model
-
-    try:
-        return await asyncio.to_thread(open_model, settings)
-    except asyncio.CancelledError:
-        # A normal exit would wait for a download's threads, and there is no other process to end yet.
-        await server.close()
-        os._exit(stop_status)

@@ -3,7 +3,9 @@
 The flags' defaults are declared here. A field's name occurs in only one group, the disk's and the drafter's aside.
 """
 
+import os
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import PurePath
 from typing import Any, Literal, NamedTuple, Self
 
 from warmslot.kernels.cuda.runtime.choices import Choice
@@ -22,6 +24,11 @@ class SourceSettings:
     hf_token: str = field(default="", repr=False)
     offline: bool = False
     quantize: Literal["q8_0", "q4_0"] | None = None
+
+    @property
+    def given_name(self) -> str:
+        """Names the model before it has been found. Bytes of a path that are not UTF-8 are replaced."""
+        return os.fsencode(self.hf_repo or PurePath(self.model).name).decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,23 @@ class Assignment:
     has_peers: bool = False  # other replicas may read its pages
     host_replicas: int = 1  # the replicas that share this machine's memory and cores
     host_share_bytes: int = 0  # each one's part of the memory that was free before any loaded; 0: not measured yet
-    least_context_tokens: int = 0  # the context that a slot has on the other replicas
+    host_models: int = 1  # the models that may be awake on this machine at once
+    reserved_bytes: int = 0  # the free memory that the KV pools of other models may still fill
+    least_context_tokens: int = 0  # a context that is fitted to the memory is not cut below this
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    models_dir: str = ""
+    models_preset: str = ""
+    models_max: int = 4  # the most that are awake at once; 0: no limit
+    autoloads: bool = True
+    sleep_idle_s: int = -1  # -1: never
+
+    @property
+    def is_router(self) -> bool:
+        """Is true if the server has several models, of which each request names one."""
+        return bool(self.models_dir or self.models_preset)
 
 
 @dataclass(frozen=True)
@@ -146,6 +169,9 @@ class HttpSettings:
     hosts: tuple[str, ...] = ("127.0.0.1",)  # addresses, names, and paths of Unix sockets
     allowed_hosts: tuple[str, ...] = ()  # more names for the Host header, with * for any text
     port: int = 8080  # 0: any free port
+    api_prefix: str = ""  # it starts with a slash, and does not end with one
+    ssl_key_file: str = ""
+    ssl_cert_file: str = ""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     timeout_s: int = 600  # for reading a request, and for a client that stops reading
     ping_interval_s: float = 30  # not above 0: no pings
@@ -266,9 +292,22 @@ class Settings(DeviceSettings):
     defaults: RequestDefaults = RequestDefaults()
     embedding: EmbeddingSettings = EmbeddingSettings()
     cluster: ClusterSettings = ClusterSettings()
+    router: RouterSettings = RouterSettings()
+    log_file: str = ""
     stop_on_eof: bool = False  # stop when standard input ends
 
     def for_device(self) -> DeviceSettings:
         """Returns a device's groups, without the hub's token, which it is given only if it may need to download."""
         own = DeviceSettings(**{each.name: getattr(self, each.name) for each in fields(DeviceSettings)})
         return own.updated(hf_token="", has_peers=not self.cluster.is_lone)
+
+
+class ModelListing(NamedTuple):
+    """One of the models that a server can load."""
+
+    name: str
+    settings: Settings
+    arguments: tuple[str, ...] = ()  # its preset, as flags
+    loads_on_startup: bool = False
+    stop_timeout_s: int = 10  # how long its requests may go on after it is told to unload
+    fault: str = ""  # why it cannot be loaded

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import ray
@@ -20,6 +20,8 @@ A = TypeVar("A")
 P = ParamSpec("P")
 
 MIN_ACTOR_TIMEOUT_S = 5
+EXIT_S = 0.5
+"""Ray does not tell when a killed actor has freed its memory, so the next model to load gives it this long."""
 
 
 class ActorPool:
@@ -31,6 +33,7 @@ class ActorPool:
         """The silence after which a slot or the scheduler is replaced. Unlike a device, they have no long steps."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._starts = Starts()
+        self._actors: set[ActorHandle[Any]] = set()  # those that have been started and not killed
 
     def starter(
         self, actor_class: Callable[P, A], may_download: bool = False, **options: Any
@@ -40,6 +43,7 @@ class ActorPool:
 
     def watch(self, name: str, actor: "ActorHandle[Any]", run: Callable[[Heartbeat], Awaitable[None]]) -> Heartbeat:
         """Gives a new actor its heartbeat. A private Ray that twice in a row starts no actor ends the server."""
+        self._actors.add(actor)
         heartbeat, is_retry = Heartbeat(name, actor, self._starts), self._starts.is_stalled
 
         async def supervise() -> None:
@@ -52,7 +56,11 @@ class ActorPool:
 
     def kill(self, *actors: "ActorHandle[Any]") -> Awaitable[object]:
         """Kills the actors. Awaiting it is optional, since a replaced actor's commands are refused while it lingers."""
-        return self.supervise(self.driver.ask(lambda: [ray.kill(actor) for actor in actors]))
+        return self.supervise(self._kill(actors))
+
+    async def kill_all(self) -> None:
+        await self._kill(list(self._actors))
+        await asyncio.sleep(EXIT_S)
 
     def supervise(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         """Runs work whose failure is the end of the server."""
@@ -64,6 +72,10 @@ class ActorPool:
     def stop_supervising(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def _kill(self, actors: Sequence["ActorHandle[Any]"]) -> None:
+        await self.driver.ask(lambda: [ray.kill(actor) for actor in actors])
+        self._actors.difference_update(actors)
 
     def _settle(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)

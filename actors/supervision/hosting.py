@@ -58,10 +58,3 @@ def may_download(settings: Settings) -> bool:
 def hub_token(settings: Settings) -> str:
     """Returns the token that this server was given. Without one, each node uses its own variable or saved login."""
     return next(filter(None, (settings.source.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")
-
-
-def file_stamps(model_path: str) -> list[tuple[int, int]]:
-    """Returns the size and modification time of each of a model's files."""
-    path = Path(model_path)
-    files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) if model_path else []
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]

@@ -15,12 +15,12 @@ from warmslot.actors.device import DeviceActor, DeviceConfig
 from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.actor_pool import ActorPool
 from warmslot.actors.supervision.calls import answer
+from warmslot.actors.supervision.host import RayHost
 from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.resources import ReplicaResources
 from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.step_loop import Sender
-from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.actors.transport.token_socket import FrontEnd
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.messages import DeviceNews
@@ -52,6 +52,9 @@ MIN_LOADING_TIMEOUT_S = 600
 NODE_SETUP_TIMEOUT_S = 660
 """On a cluster, Ray gives a node ten minutes to install a job's packages before it starts the device."""
 
+SHARED_GPU = 0.01
+"""A router's device asks Ray for this part of its replica's GPU, so that the devices of other models fit beside it."""
+
 
 class Listener(Protocol):
     """What the supervisor and its replicas report to."""
@@ -68,7 +71,8 @@ class ReplicaOwner(Protocol):
     settings: Settings
     actors: ActorPool
     listener: Listener
-    token_server: TokenSocketServer
+    host: RayHost
+    is_wanted_awake: asyncio.Event
     vocabulary: Vocabulary | None
     may_download: bool
     replicas: list["Replica"]
@@ -100,7 +104,7 @@ class Replica:
         self.open_slots: dict[int, ActorHandle[SlotActor]] = {}  # by their ids among all replicas
         self.channel = FrontEnd(self._receive)
         self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
-        self.is_placed = self.is_ready = False
+        self.is_placed = self.is_ready = self.is_asleep = False
         self.trouble = f"it waits for a node with {resources} free" if resources else "it is starting"  # if not ready
         self.failed_starts = 0  # how many starts in a row have failed
         self.down_s = self.lost_devices = 0
@@ -137,7 +141,7 @@ class Replica:
     async def admit(self) -> None:
         """Starts the actors, connects the device, and settles what it will load."""
         owner, resources = self._owner, self._resources
-        gpus = resources.size if resources and resources.kind == "GPU" else 0
+        gpus = (SHARED_GPU if owner.host.is_shared else resources.size) if resources and resources.kind == "GPU" else 0
         start = self._actors.starter(DeviceActor, owner.may_download, num_gpus=gpus, scheduling_strategy=self._strategy)
         self.device = start()
         self._devices = [self.device]
@@ -146,7 +150,7 @@ class Replica:
             node_id = await self.while_loading(remote_call(self.device, DeviceActor.node_id))
             self.node = next(node for node in await self._actors.driver.ask(ray.nodes) if node["NodeID"] == node_id)
         self.is_placed, self.channel = True, FrontEnd(self._receive)
-        credentials, revoke = owner.token_server.issue(self.channel)
+        credentials, revoke = owner.host.token_server.issue(self.channel)
         try:
             await self.while_loading(remote_call(self.device, DeviceActor.connect, credentials, self._settings.verbose))
         finally:
@@ -170,7 +174,7 @@ class Replica:
             except WarmslotError as error:
                 self.trouble = self.named(str(error))
             was_ready = self.is_ready
-            self.is_ready, self.open_slots = False, {}
+            self.is_ready, self.is_asleep, self.open_slots = False, False, {}
             self.failed_starts += not was_ready
             self.lost_devices += was_ready
             self.disconnect()
@@ -196,7 +200,18 @@ class Replica:
     async def drain(self) -> None:
         await _answer(remote_call(self.device, DeviceActor.drain))
 
+    async def sleep(self) -> None:
+        """A device that is lost meanwhile has freed its memory too."""
+        self.is_asleep = True
+        with suppress(GenerationError):
+            await _answer(remote_call(self.device, DeviceActor.sleep))
+
+    async def wake(self, reserved_bytes: int, least_tokens: int) -> None:
+        await _answer(remote_call(self.device, DeviceActor.wake, reserved_bytes, least_tokens))
+        self.is_asleep = False
+
     async def _start(self) -> None:
+        await self._owner.is_wanted_awake.wait()
         if not self._is_admitted:
             await self.admit()
         loading = remote_call(self.device, DeviceActor.load, self.device_config, self._owner.vocabulary)

@@ -10,15 +10,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from warmslot.actors.ray_host.driver import Driver, unless_lost
-from warmslot.actors.supervision.hosting import choose_ray, for_nodes
+from warmslot.actors.ray_host.driver import unless_lost
+from warmslot.actors.supervision.host import RAY_DIED, RayHost
+from warmslot.actors.supervision.hosting import for_nodes
 from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
-from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import adapted, unpack
-from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, RequestFailure
+from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, MemoryUse, RequestFailure
 from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.early import EarlyLoad
@@ -80,21 +80,19 @@ class ClusterStats(NamedTuple):
 
 
 class Runtime:
-    """The front end's handle on the actors. A process has at most one at a time, since it can join only one Ray."""
+    """The front end's handle on the actors of one model."""
 
     supervisor: "Supervisor"
     settings: DeviceSettings  # with the device chosen
     limits: EngineLimits  # the limits of one replica
     cache_info: KvCacheInfo
 
-    def __init__(self, driver: Driver) -> None:
-        self._ray = driver
-        self._token_server: TokenSocketServer | None = None
+    def __init__(self, host: RayHost) -> None:
+        self._host = host
         self._request_ids = itertools.count()
         self._streams: dict[int, OutputStream] = {}  # by request id
         self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[ActionResult | RequestFailure]]] = {}
         self._saves_on_close = False
-        self._stop_supervising: Callable[[], None] = lambda: None  # until there is a supervisor
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing: asyncio.Task[None] | None = None
 
@@ -105,24 +103,25 @@ class Runtime:
         limits: EngineLimits | None,
         settings: Settings,
         vocabulary: Vocabulary | None = None,
-        model_path: str = "",
         loads_early: bool = False,
+        shared_host: RayHost | None = None,
     ) -> Self:
-        """Starts or joins a Ray, and returns when the actors are ready. Otherwise it leaves nothing behind.
+        """Returns when the actors are ready, or else leaves nothing behind.
 
         A lone replica needs its limits, and others find their own. Requests with a grammar or a budget for reasoning
-        need the vocabulary. With `loads_early`, a lone replica on the CPU loads while Ray starts.
+        need the vocabulary. Without a `shared_host` it starts or joins a Ray, and with `loads_early` a lone replica on
+        the CPU loads meanwhile.
         """
-        runtime = cls(choose_ray(settings))
+        runtime = cls(host := shared_host or RayHost(settings))
         try:
             disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
-            if loads_early and limits and EarlyLoad.suits(settings):
-                runtime._ray.begin_early(EarlyLoad(weights, limits, settings.for_device(), settings.verbose).start)
+            if loads_early and not shared_host and limits and EarlyLoad.suits(settings):
+                host.driver.begin_early(EarlyLoad(weights, limits, settings.for_device(), settings.verbose).start)
             supervisor = await runtime._start_supervisor(settings, vocabulary)
             if limits:
-                starting = supervisor.start_lone(weights, settings.for_device(), limits, disk_bytes, model_path)
+                starting = supervisor.start_lone(weights, settings.for_device(), limits, disk_bytes)
             else:
-                starting = supervisor.start_many(weights, await runtime._ray.ask(runtime._ray.nodes))
+                starting = supervisor.start_many(weights, await host.driver.ask(host.driver.nodes))
             await runtime._unless_lost(starting, StartupError)
             runtime._open(supervisor, weights.spec.vocab_size)
         except BaseException:
@@ -133,6 +132,10 @@ class Runtime:
     @property
     def slot_count(self) -> int:
         return len(self.supervisor.replicas) * self.limits.sequences
+
+    @property
+    def is_asleep(self) -> bool:
+        return not self.supervisor.is_wanted_awake.is_set()
 
     def replica_of(self, slot_id: int) -> int:
         return slot_id // self.limits.sequences
@@ -145,10 +148,22 @@ class Runtime:
         troubles = [self.supervisor.scheduler_trouble or replica.hindrance for replica in self.supervisor.replicas]
         return Health(troubles.count(""), len(troubles), next(filter(None, troubles), ""))
 
-    async def close(self) -> None:
-        """Fails the open streams, saves what the disk tier lacks, and returns when every process has gone."""
+    async def sleep(self) -> None:
+        """Frees the weights and the KV pool, and keeps the cache in RAM. No request may be open until it has woken."""
+        await self._unless_lost(self.supervisor.sleep())
+
+    async def wake(self, reserved_bytes: int = 0, least_tokens: int = 0) -> None:
+        """The arguments are as in `Assignment`. After a NotEnoughMemoryError it sleeps on, and may be woken later."""
+        self._require_alive()
+        await self._unless_lost(self.supervisor.wake(reserved_bytes, least_tokens))
+
+    async def memory_use(self) -> MemoryUse:
+        return MemoryUse() if self._failure.done() else await self.supervisor.memory_use()
+
+    async def close(self, cause: str = "the server is shutting down") -> None:
+        """Fails the open streams, saves what the disk tier lacks, and ends the actors and a Ray of its own."""
         if self._closing is None:
-            self._end_service("the server is shutting down")
+            self._end_service(cause)
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
@@ -250,7 +265,8 @@ class Runtime:
     def fail(self, cause: str) -> None:
         self._end_service(cause)
         self._saves_on_close = False
-        self._stop_supervising()
+        if hasattr(self, "supervisor"):
+            self.supervisor.stop_supervising()
 
     def _queued(self, requests: list[EngineRequest]) -> list[QueuedRequest]:
         return make_queued_requests(requests, self.cache_info.identity, bool(self.limits.states))
@@ -287,15 +303,17 @@ class Runtime:
         def new_supervisor() -> "Supervisor":
             from warmslot.actors.supervision.supervisor import Supervisor
 
-            return Supervisor(self._ray, token_server, for_nodes(settings), vocabulary, self)
+            return Supervisor(self._host, for_nodes(settings), vocabulary, self)
 
-        await self._ray.start()
-        self._watching_ray = asyncio.create_task(self._ray.lost())
-        self._watching_ray.add_done_callback(lambda _: self.fail("a process of the local Ray died"))
-        self._token_server = token_server = TokenSocketServer(self._ray.listen())
-        self.supervisor = await self._ray.ask(new_supervisor)
-        self._stop_supervising = self.supervisor.stop_supervising
+        if not self._host.is_shared:
+            await self._host.start()
+        assert self._host.loss
+        self._host.loss.add_done_callback(self._lose_ray)
+        self.supervisor = await self._host.driver.ask(new_supervisor)
         return self.supervisor
+
+    def _lose_ray(self, _: object) -> None:
+        self.fail(RAY_DIED)
 
     def _open(self, supervisor: "Supervisor", vocab_size: int) -> None:
         """Gets ready for requests, with the settings and limits that the first replica has loaded."""
@@ -321,15 +339,20 @@ class Runtime:
                 await self._drain()
         finally:
             self.fail("the server has shut down")
-            if self._token_server:
-                await self._token_server.close()
-                self._watching_ray.cancel()
-            await self._ray.close()
+            await self._end_actors()
+
+    async def _end_actors(self) -> None:
+        if not self._host.is_shared:
+            await self._host.close()
+        elif (loss := self._host.loss) and loss.remove_done_callback(self._lose_ray) and hasattr(self, "supervisor"):
+            with suppress(StartupError):  # Ray does not answer
+                await self.supervisor.actors.kill_all()
 
     async def _drain(self) -> None:
         """Slots are still supervised, so one that dies now costs its own saves alone."""
         draining = asyncio.create_task(self.supervisor.drain())
-        await asyncio.wait([draining, self._watching_ray], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        assert self._host.loss
+        await asyncio.wait([draining, self._host.loss], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         if draining.cancel() or draining.exception():
             logger.warning("stopping before everything is saved to the disk cache")
 

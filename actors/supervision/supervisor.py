@@ -9,24 +9,22 @@ from typing import Any, TypeVar
 
 import ray
 from ray.actor import ActorHandle
-from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmslot.actors.device import DeviceActor, DeviceConfig
-from warmslot.actors.ray_host.driver import Driver
 from warmslot.actors.scheduler import SchedulerActor
 from warmslot.actors.slot import SlotActor
 from warmslot.actors.supervision.actor_pool import ActorPool
 from warmslot.actors.supervision.calls import DEATHS
-from warmslot.actors.supervision.hosting import file_stamps, hub_token, may_download
+from warmslot.actors.supervision.host import RayHost
+from warmslot.actors.supervision.hosting import hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.replica import Listener, Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
 from warmslot.actors.transport.remote import remote_call
-from warmslot.actors.transport.token_server import TokenSocketServer
 from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
-from warmslot.engine.messages import EngineStats
+from warmslot.engine.messages import EngineStats, MemoryUse
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
@@ -60,13 +58,12 @@ class Supervisor:
 
     def __init__(
         self,
-        driver: Driver,
-        token_server: TokenSocketServer,
+        host: RayHost,
         settings: Settings,
         vocabulary: Vocabulary | None,
         listener: Listener,
     ) -> None:
-        self.token_server, self.settings, self.vocabulary = token_server, settings, vocabulary
+        self.host, self.settings, self.vocabulary, driver = host, settings, vocabulary, host.driver
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
         self._driver, self.listener, self._cluster = driver, listener, settings.cluster
@@ -75,6 +72,9 @@ class Supervisor:
         self._context_tokens = 0  # the first replica's context, which the others must match; 0 until it is known
         self._cache_info: KvCacheInfo | None = None  # what the first replica to load has reported
         self._has_started = self._is_closing = False
+        self.is_wanted_awake = asyncio.Event()  # no device starts while it is clear
+        self.is_wanted_awake.set()
+        self._sleeping = asyncio.Lock()
         self._scheduler_epoch = 0
         self._share_bytes: dict[str, int] = {}  # each replica's part of a node's memory, by the node's id
 
@@ -85,18 +85,17 @@ class Supervisor:
         return "the scheduler does not answer" if self._heartbeat.has_started else "the scheduler is being replaced"
 
     async def start_lone(
-        self, weights: ModelWeights, settings: DeviceSettings, limits: EngineLimits, disk_bytes: int, model_path: str
+        self, weights: ModelWeights, settings: DeviceSettings, limits: EngineLimits, disk_bytes: int
     ) -> None:
         """Starts one replica on this machine, whose device has been chosen."""
         self._lone_device_config = DeviceConfig(weights, settings, limits, disk_bytes)
-        self._model_path, self._model_stamps = model_path, file_stamps(model_path)
         await (replica := Replica(self, 0)).admit()
         await self._start([replica])
 
     async def start_many(self, weights: ModelWeights, nodes: Sequence[Resources]) -> None:
         """Starts replicas that size their own engines. `weights` are as the front end has found them."""
         self._weights, self._nodes = weights, nodes
-        replicas = [await self._admit_first(choose_resources(self.settings, nodes))]
+        replicas = [await self._admit_first(self._resource_choices())]
         room = self._resources.count_in(*nodes)
         replicas += [await self._new_replica(number) for number in range(1, self._cluster.replicas or room)]
         await self._start(replicas)
@@ -136,6 +135,26 @@ class Supervisor:
         for error in filter(None, await asyncio.gather(*drains, return_exceptions=True)):
             raise error
 
+    async def sleep(self) -> None:
+        """Puts the devices to sleep. One that is lost or still unplaced does not start until `wake`."""
+        self.is_wanted_awake.clear()
+        await self._sleep_ready_replicas()
+
+    async def wake(self, reserved_bytes: int, least_tokens: int) -> None:
+        """If any device cannot wake, all sleep on, and its error is raised."""
+        async with self._sleeping:
+            if not (asleep := [replica for replica in self.replicas if replica.is_asleep]):
+                raise GenerationError(self.replicas[0].trouble)
+            wakes = (replica.wake(reserved_bytes, least_tokens) for replica in asleep)
+            if not (errors := list(filter(None, await asyncio.gather(*wakes, return_exceptions=True)))):
+                return self.is_wanted_awake.set()
+        await self._sleep_ready_replicas()
+        raise errors[0]
+
+    async def memory_use(self) -> MemoryUse:
+        found = await self._ask_devices(lambda device: remote_call(device, DeviceActor.memory_use))
+        return next(filter(None, found), MemoryUse())
+
     async def statuses(self) -> list[SlotStatus]:
         found = self._ask_devices(lambda device: remote_call(device, DeviceActor.ask, Command(DeviceCommands.regions)))
         statuses = await self._ask_scheduler(SchedulerActor.statuses)
@@ -158,9 +177,6 @@ class Supervisor:
     async def configure(self, replica: Replica) -> DeviceConfig:
         """Returns what a replica's device is to load. Unless it is the lone one, the device sizes its own engine."""
         if self._lone_device_config:
-            # A new device rereads the model at the offsets first found, so its files must not change.
-            if file_stamps(self._model_path) != self._model_stamps:
-                raise StartupError(f"{self._model_path} has changed since the server started")
             return self._lone_device_config
         admission = remote_call(replica.device, DeviceActor.admit, self.settings_on(replica.node), self._hf_token)
         return self.agreed(await replica.while_loading(admission), replica.node)
@@ -173,7 +189,7 @@ class Supervisor:
             gpus=(),
             host_replicas=max(1, min(room, wanted or room)),
             host_share_bytes=self._share_bytes.get(node.get("NodeID", ""), 0),
-            least_context_tokens=self._context_tokens,
+            least_context_tokens=self._context_tokens or self.settings.assigned.least_context_tokens,
             offline=self.settings.source.offline or not self._cluster.ray_address,  # see `may_download`
         )
         if resources.kind == "CPU":
@@ -204,6 +220,8 @@ class Supervisor:
         self._connect_to_scheduler(replica)
         if self._has_started:
             logger.info("%s", replica.named("the device is ready"))
+        if not self.is_wanted_awake.is_set():  # it was loading when the others went to sleep
+            self.actors.supervise(self._sleep_ready_replicas())
 
     def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None:
         self._place(remote_call(self.scheduler, SchedulerActor.add_slot, slot_id, slot))
@@ -255,13 +273,27 @@ class Supervisor:
             except StartupError as error:
                 replica.disconnect()
                 if not choices or not isinstance(error, NotEnoughMemoryError):
-                    raise StartupError(replica.named(str(error))) from error
+                    error.args = (replica.named(str(error)),)
+                    raise
             logger.info("the model is too large for %s, so it is split over %s", self._resources, choices[0])
-            await self._driver.ask(lambda: remove_placement_group(replica.group))  # noqa: B023
+            await self.host.release_group(self._resources, 0)
 
     async def _new_replica(self, number: int) -> Replica:
-        bundle: dict[str, float] = {self._resources.kind: self._resources.size}
-        return Replica(self, number, self._resources, await self._driver.ask(lambda: placement_group([bundle])))
+        return Replica(self, number, self._resources, await self.host.group(self._resources, number))
+
+    def _resource_choices(self) -> list[ReplicaResources]:
+        """Models that share a replica's resources must agree on their size, and Ray shares only a single GPU."""
+        if not self.host.is_shared:
+            return choose_resources(self.settings, self._nodes)
+        smallest = choose_resources(self.settings.updated(threads=self.host.settings.hardware.threads), self._nodes)[0]
+        if smallest.kind == "GPU" and smallest.size > 1:
+            raise StartupError("with replicas or on a cluster, a router's model cannot be split over several GPUs")
+        return [smallest]
+
+    async def _sleep_ready_replicas(self) -> None:
+        async with self._sleeping:
+            if not self.is_wanted_awake.is_set():
+                await asyncio.gather(*(each.sleep() for each in self.replicas if each.is_ready and not each.is_asleep))
 
     async def _ask_scheduler(self, method: Callable[[SchedulerActor], T]) -> T:
         if self._heartbeat.has_started and self.scheduler_trouble:
@@ -299,6 +331,7 @@ class Supervisor:
     async def _count_outages(self) -> None:
         while True:
             await asyncio.sleep(1)
+            await self.is_wanted_awake.wait()
             for replica in self.replicas:
                 replica.down_s += not replica.is_ready
             timeout_s = self.settings.cluster.resume_timeout_s

@@ -54,7 +54,9 @@ class StepLoop:
         self._post(lambda: self._is_replaced(sender) or run())
 
     def ask(self, command: Command[T], sender: Sender | None = None) -> Future[T]:
-        question = command.bind(self._device)
+        return self.call(command.bind(self._device), sender)
+
+    def call(self, question: Callable[[], T], sender: Sender | None = None) -> Future[T]:
         answer: Future[T] = Future()
 
         def run() -> None:

@@ -21,9 +21,6 @@ and more for each stream. A request's progress, first token and end are sent at 
 
 GATHERED_TOKENS = 32
 
-SLOWEST_TOKEN_S = 1
-"""A device that takes longer than this for each token of a long step counts as frozen."""
-
 Receipt = tuple[int, int | None, int]
 """A request's id, the tokens that its reader has taken (None halts it), and how many of those it holds back."""
 
@@ -68,9 +65,9 @@ class DeviceEnd:
         self._backlog += self._packer.pack((Frame.FAILURE if isinstance(news, RequestFailure) else Frame.RESULT, news))
         self._send_at = 0.0
 
-    def announce_long_step(self, tokens: int) -> None:
-        """Says at once that the step loop waits for so many tokens that cannot be spread over steps, or 0 for none."""
-        self._backlog += self._packer.pack((Frame.BUSY, tokens * SLOWEST_TOKEN_S))
+    def announce_long_step(self, seconds: int) -> None:
+        """Says at once that the step loop may be silent for so much longer than usual, until it announces 0."""
+        self._backlog += self._packer.pack((Frame.BUSY, seconds))
         with suppress(ConnectionError):  # the next `exchange` raises it
             self._flush()
 

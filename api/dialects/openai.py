@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 from typing import Any
 
+from warmslot.api.app_state import BUILD
 from warmslot.api.http.context import sse
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.prompt_scores import scored_prompt, vllm_logprobs
@@ -29,7 +30,7 @@ class OpenAIWriter(ResponseWriter):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": self.app.names[0],
-            "system_fingerprint": self.app.build,
+            "system_fingerprint": BUILD,
         }
 
     def prompt_logprobs(self, event: Event) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import math
 import os
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ log = logging.getLogger("warmslot.http")
 MIN_IDLE_S = 1.0
 """A connection that has been silent for less than this may be about to send its request."""
 
+HANDSHAKE_TIMEOUT_S = 10
 _SPARE_FILES = 128  # kept free for the server's own files, pipes and actors
 _MIN_CONNECTIONS = 8  # this many are accepted even if they use up spare files
 _RETRY_S = 0.05
@@ -78,7 +80,10 @@ def in_use(request: web.BaseRequest) -> Iterator[None]:
 class Acceptor:
     """Hands the listeners' connections to `server` until it is closed. `options` are those of `web.RequestHandler`."""
 
-    def __init__(self, listeners: Sequence[socket.socket], server: web.Server, **options: Any) -> None:
+    def __init__(
+        self, listeners: Sequence[socket.socket], server: web.Server, tls: ssl.SSLContext | None, **options: Any
+    ) -> None:
+        self._tls = tls
         self._active_at_s: dict[_Handler, float] = {}  # the connection that has been silent longest comes first
         self._new_handler = partial(_Handler, self._active_at_s, server, **options)
         self._opening: set[asyncio.Task[None]] = set()
@@ -90,7 +95,10 @@ class Acceptor:
         for task in self._accepting:
             task.cancel()
         await asyncio.gather(*self._accepting, return_exceptions=True)
-        await asyncio.gather(*self._opening)
+        if self._tls:  # a client may stall its handshake
+            for task in self._opening:
+                task.cancel()
+        await asyncio.gather(*self._opening, return_exceptions=True)
 
     async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -110,8 +118,11 @@ class Acceptor:
                 task.add_done_callback(self._opening.discard)
 
     async def _open(self, connection: socket.socket) -> None:
+        """A Unix socket stays plain, since what it carries never leaves the machine."""
+        is_plain = not self._tls or connection.family == socket.AF_UNIX
+        tls: dict[str, Any] = {} if is_plain else {"ssl": self._tls, "ssl_handshake_timeout": HANDSHAKE_TIMEOUT_S}
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(self._new_handler, connection)
+            await asyncio.get_running_loop().connect_accepted_socket(self._new_handler, connection, **tls)
         except OSError:
             connection.close()
 

@@ -42,12 +42,14 @@ class RequestContext:
         self.streams = streams
         self.stream_id = self.http_request.headers.get(ID_HEADER, "") if self.http_request.method == "POST" else ""
         self.api_key = ""  # set once it has been accepted
+        self.model_name = ""  # the one of a router's models that it names
         self.summary = ""  # for the log line; never the user's text
         self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
         self.interruption: ApiError | None = None
         self._workers = workers
         self._deadline: asyncio.Timeout | None = None
         self._body_salt: str | None = None
+        self._peeked: bytearray | None = None
 
         self._unsent = bytearray()
         self._sending = asyncio.Lock()
@@ -63,6 +65,11 @@ class RequestContext:
         salts = [body_salt, self._body_salt, *self.http_request.query.getall("cache_salt", ())]
         return tenant_of(self.api_key, only_salt(salts))
 
+    async def peek(self, body_type: Any) -> object:
+        """Decodes some fields of the body, and keeps the body for `parse`."""
+        data = self._peeked = await self.connection.read(MAX_BODY_BYTES)
+        return await self._workers.run(lambda: decode_body(data or b"{}", body_type), len(data))
+
     async def parse(
         self,
         body_type: type[Body],
@@ -75,7 +82,7 @@ class RequestContext:
 
         With `may_block`, `interpret` runs in a thread even for a small body.
         """
-        data = await self.connection.read(MAX_BODY_BYTES) or absent
+        data, self._peeked = self._peeked or await self.connection.read(MAX_BODY_BYTES) or absent, None
 
         def work() -> tuple[Result, bool, str | None]:
             body = decode_body(data, body_type)

@@ -3,11 +3,13 @@
 import errno
 import os
 import socket
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from warmslot.errors import StartupError
+from warmslot.settings import HttpSettings
 
 _BACKLOG = 1024
 _FREE_PORT_ATTEMPTS = 5
@@ -17,7 +19,8 @@ _NO_SUCH_ADDRESS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 class Listeners:
     """Listens on all the hosts, or raises StartupError and listens on none."""
 
-    def __init__(self, hosts: Sequence[str], port: int) -> None:
+    def __init__(self, hosts: Sequence[str], port: int, scheme: str = "http") -> None:
+        self._scheme = scheme
         self.sockets: list[socket.socket] = []
         self.urls: list[str] = []  # those of TCP come first, since every client can use them
         self._files: dict[Path, os.stat_result] = {}
@@ -66,7 +69,7 @@ class Listeners:
                     self.sockets.append(listener)
                     bound.add(str(address))
                     port = listener.getsockname()[1]
-        self.urls = [f"http://{_authority(host, port)}" for host in hosts]
+        self.urls = [f"{self._scheme}://{_authority(host, port)}" for host in hosts]
 
     def _listen_on_path(self, name: str) -> None:
         """Binds by the name as it was given, since a socket's path may have only about 100 bytes."""
@@ -84,6 +87,19 @@ class Listeners:
 
 class _AddressInUseError(StartupError):
     pass
+
+
+def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
+    if not settings.ssl_cert_file:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.ssl_cert_file, settings.ssl_key_file, password="")  # never ask at a terminal
+    except OSError as error:
+        needs = "they must be PEM files that belong together, and the key must have no passphrase"
+        cause = needs if isinstance(error, ssl.SSLError) else error.strerror
+        raise StartupError(f"cannot use --ssl-cert-file and --ssl-key-file: {cause}") from None
+    return context
 
 
 def is_socket_path(host: str) -> bool:

@@ -8,26 +8,20 @@ from functools import partial
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from warmslot.actors.supervision.runtime import Runtime
-from warmslot.api.app_state import AppState
 from warmslot.api.http.acceptor import Acceptor, in_use
 from warmslot.api.http.connection import Connection
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.cors import Cors, is_preflight
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.hosts import HostGuard
-from warmslot.api.http.listeners import Listeners
-from warmslot.api.http.routes import PAGE, ROUTES, Route
+from warmslot.api.http.listeners import Listeners, tls_context
+from warmslot.api.http.routes import MODEL_EVENTS, PAGE, ROUTES, Route
 from warmslot.api.http.tenants import accepted_key
-from warmslot.api.http.workers import Workers, favour_the_event_loop
+from warmslot.api.http.workers import Workers
 from warmslot.api.monitoring.routes import send_page_file
-from warmslot.api.monitoring.trace_file import TraceFile
-from warmslot.api.pipeline.prompts import PromptEncoder
-from warmslot.api.pipeline.sampling import check_sampling
 from warmslot.api.resumable.streams import ResumableStreams
-from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
-from warmslot.kernels.interface import EngineLimits
-from warmslot.loading.model import Model
+from warmslot.api.router.manager import ModelManager, ReadListings
+from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError
 from warmslot.scheduler.messages import QueueFullError
 from warmslot.settings import Settings
 
@@ -37,63 +31,49 @@ _CLOSE_TIMEOUT_S = 1.0
 
 
 class HttpServer:
-    """Answers 503 from `bind` until `ready`."""
+    """Answers 503 from `bind` until its models have started."""
 
     _acceptor: Acceptor
-    _trace: TraceFile
 
-    def __init__(self, settings: Settings) -> None:
-        self._listeners = Listeners(settings.http.hosts, settings.http.port)
-        self.urls = self._listeners.urls
+    def __init__(self, settings: Settings, read_listings: ReadListings | None) -> None:
+        self._tls, prefix = tls_context(settings.http), settings.http.api_prefix
+        self.models = ModelManager(settings, read_listings)
+        self._listeners = Listeners(settings.http.hosts, settings.http.port, "https" if self._tls else "http")
+        self.urls = [url if url.startswith("unix:") else url + prefix for url in self._listeners.urls]
         self.url = self.urls[0]
         self._settings, self._status_settings = settings.http, settings.status
-        self._app: AppState | None = None
         self._host_guard = HostGuard(settings.http)
         self._cors = Cors(settings.http)
         self._streams = ResumableStreams(settings.http.timeout_s)
         self._workers = Workers()
-        self._contexts: set[RequestContext] = set()
+        self._contexts: dict[RequestContext, Route] = {}
         self._detachable: set[asyncio.Task[None]] = set()
         self._is_closing = False
 
         app = web.Application()
         for path, route in ROUTES.items():
-            app.router.add_route("*", path, partial(self._handle, route))
+            app.router.add_route("*", prefix + path, partial(self._handle, route))
+        if prefix:
+            app.router.add_route("*", prefix, _add_slash)
         app.router.add_route("*", "/{path:(?s:.*)}", partial(self._handle, Route({})))
         log.addFilter(_without_client_bytes)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_CLOSE_TIMEOUT_S)
 
     @classmethod
-    async def bind(cls, settings: Settings) -> "HttpServer":
-        server = cls(settings)
+    async def bind(cls, settings: Settings, read_listings: ReadListings | None = None) -> "HttpServer":
+        server = cls(settings, read_listings)
         await server._runner.setup()
         assert server._runner.server
         options = {"access_log": None, "logger": log, "keepalive_timeout": settings.http.timeout_s}
-        server._acceptor = Acceptor(server._listeners.sockets, server._runner.server, **options)
+        server._acceptor = Acceptor(server._listeners.sockets, server._runner.server, server._tls, **options)
         return server
-
-    def prepare(self, settings: Settings, model: Model) -> None:
-        """Checks the flags that `ready` will use, so that a wrong one is reported before any actor starts."""
-        self._trace = TraceFile(settings.status.trace_path)
-        if model.pooling_under(settings) == "rank" and not model.weights.heads.classifier:
-            raise StartupError(f"{model.name} cannot rerank: it has no classifier that gives one score")
-        try:
-            biases = check_sampling(settings.defaults.sampling).get("logit_bias", ())
-            PromptEncoder(model, model.weights.spec.trained_context).token_biases(biases)
-        except InvalidRequestError as error:
-            raise StartupError(str(error)) from None
-
-    def ready(self, settings: Settings, model: Model, limits: EngineLimits, runtime: Runtime) -> None:
-        """Starts to serve the model. `settings` are those of `bind`, with the device chosen."""
-        self._app = AppState(settings, model, limits, runtime, self._trace)
-        favour_the_event_loop()
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for the open ones."""
         self._is_closing = True
-        if self._contexts:
-            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, len(self._contexts))
-        while self._contexts:  # noqa: ASYNC110
+        if count := self._open_requests():
+            log.info("waiting up to %d s for %d open requests", self._settings.drain_timeout_s, count)
+        while self._open_requests():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def close(self) -> None:
@@ -107,6 +87,9 @@ class HttpServer:
         await asyncio.gather(*self._detachable, return_exceptions=True)
         self._streams.clear()
         self._workers.close()
+
+    def _open_requests(self) -> int:
+        return sum(route is not MODEL_EVENTS for route in self._contexts.values())
 
     async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
         ctx = RequestContext(Connection(request, self._settings.timeout_s), self._streams, self._workers)
@@ -128,7 +111,7 @@ class HttpServer:
 
     async def _serve(self, ctx: RequestContext, route: Route) -> None:
         outcome = "cancelled"
-        self._contexts.add(ctx)
+        self._contexts[ctx] = route
         try:
             code = await self._answer(ctx, route)
             await ctx.relayed()
@@ -136,7 +119,7 @@ class HttpServer:
         except ConnectionError:
             pass  # aiohttp finds the connection closed when it finishes the response
         finally:
-            self._contexts.discard(ctx)
+            del self._contexts[ctx]
             level = logging.DEBUG if route.is_polled and outcome != "401" else logging.INFO
             _log_request(level, ctx, outcome, time.perf_counter() - ctx.arrived_at)
 
@@ -165,26 +148,34 @@ class HttpServer:
         if not route.is_public:
             ctx.api_key = accepted_key(request.headers, self._settings.api_keys)
         handler = route.handlers.get(request.method.replace("HEAD", "GET"))
+        if request.method in route.lacking:
+            raise ApiError(501, f"Warmslot lacks llama-server's route {request.method} {request.path}")
         if not handler and (allowed := ", ".join(route.handlers)):
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
         if route is PAGE:
             await send_page_file(self._status_settings, ctx)
             return
-        if self._app is None:
+        if not self.models.is_ready and route is not MODEL_EVENTS:
             raise ApiError(503, "Loading model")
         if self._is_closing:
             raise _shutting_down()
         if not handler:
-            raise ApiError(404, f"no such route: {request.rel_url.raw_path[:100]!a}")
+            hint = f"; all routes lie below {prefix}" if (prefix := self._settings.api_prefix) else ""
+            raise ApiError(404, f"no such route: {request.rel_url.raw_path[:100]!a}{hint}")
         async with ctx.interruptible():
-            await handler(self._app, ctx)
+            await handler(self.models, ctx)
+
+
+async def _add_slash(request: web.Request) -> web.Response:
+    """Redirects a bare prefix, since the page finds its files relative to its own address."""
+    raise web.HTTPFound(f"{request.rel_url.raw_name}/".replace(":", "%3A"))
 
 
 def _log_request(level: int, ctx: RequestContext, outcome: str, elapsed_s: float) -> None:
     request = ctx.http_request
     path = ascii(request.rel_url.raw_path[:100])[1:-1]
     stream = ctx.stream_id and f"conversation {ctx.stream_id[:100]!a}"
-    notes = [ctx.summary, stream, ctx.connection.drop_reason, str(ctx.interruption or "")]
+    notes = [ctx.model_name, ctx.summary, stream, ctx.connection.drop_reason, str(ctx.interruption or "")]
     summary = f": {'; '.join(filter(None, notes))}" if any(notes) else ""
     log.log(level, "%s %s %s in %.3f s%s", request.method, path, outcome, elapsed_s, summary)
 

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from warmslot.collector import release_garbage
-
 _INLINE_BYTES = 2**12  # parsed and tokenised in about a millisecond
 _HUGE_BYTES = 2**20
 _SWITCH_INTERVAL_S = 0.0005
@@ -33,8 +31,7 @@ class Workers:
 
 
 def favour_the_event_loop() -> None:
-    """Tunes the whole process, once it has loaded what it will keep."""
-    release_garbage()
+    """Tunes the whole process, once it has started."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)  # beside a busy thread, the loop waits this long after each system call
 
 

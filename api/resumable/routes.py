@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.resumable.streams import MAX_STREAMS, StreamEndedError, StreamKey, checked_id
+from warmslot.api.router.manager import ModelManager
 
 
 class _LookupBody(msgspec.Struct):
@@ -18,7 +18,7 @@ class _LookupBody(msgspec.Struct):
     cache_salt: Salt | None = None
 
 
-async def follow(app: AppState, ctx: RequestContext) -> None:
+async def follow(models: ModelManager, ctx: RequestContext) -> None:
     key = _stream_key(ctx)
     if not re.fullmatch("[0-9]{0,19}", given := ctx.http_request.query.get("from", "")):
         raise ApiError(400, "invalid from: it must be a count of bytes")
@@ -35,13 +35,13 @@ async def follow(app: AppState, ctx: RequestContext) -> None:
         ctx.follow(buffer, offset)
 
 
-async def cancel(app: AppState, ctx: RequestContext) -> None:
+async def cancel(models: ModelManager, ctx: RequestContext) -> None:
     if buffer := ctx.streams.end(_stream_key(ctx), StreamEndedError("cancelled")):
         await buffer.finished()
     ctx.connection.send_no_content()
 
 
-async def lookup(app: AppState, ctx: RequestContext) -> None:
+async def lookup(models: ModelManager, ctx: RequestContext) -> None:
     wanted = await ctx.parse(_LookupBody, lambda body: set(body.conversation_ids or ()) - {""})
     found = [
         {

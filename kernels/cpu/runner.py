@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
@@ -14,6 +13,7 @@ from warmslot.kernels.cpu.runtime.thread_pool import Workers
 from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.progress import Progress
 from warmslot.kernels.sampler_io import SamplerOutput
 
 NUMERICS_VERSION = 3
@@ -47,7 +47,7 @@ class CpuRunner(BlockingRunner):
         used = [kernel for phase in phases for bound in phase.kernels for kernel in bound.needed]
         pools = [lowering.pool, *(ring.pool for ring in lowering.states.rings)]
         kernels = dict.fromkeys([*used, *(kernel for pool in pools for kernel in pool.kernels)])
-        for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
+        for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads)
 

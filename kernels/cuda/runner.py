@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmslot.kernels.cuda.lowering import Lowering
 from warmslot.kernels.cuda.matmul.plans import step_sizes
@@ -23,6 +22,7 @@ from warmslot.kernels.interface import EngineLimits, KvBlob, ModelRunner, Queued
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.progress import Progress
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
 NUMERICS_VERSION = 3
@@ -87,7 +87,7 @@ class CudaRunner(ModelRunner):
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))
-        for kernel in tqdm(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit="kernel"):
+        for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             kernel.prepare()
         device.Event().wait()  # a kernel may read its weights before the work ahead of it has ended
         self._calls = lru_cache(MOST_GRAPHS)(lowering.calls)

@@ -149,8 +149,7 @@ def test_the_simulator_is_never_chosen_unasked(choose):
 def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, shown):
     if visible:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
-    choose(f"--device {name}", Driver(), usable=True)
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == shown
+    assert choose(f"--device {name}", Driver(), usable=True).assigned.stages[-1].gpu == shown
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, show
 def test_a_model_is_split_if_it_is_asked_for_or_too_large(choose, line, most_layers, gpus):
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
     stages = choose(line, Driver(), usable=True, most_layers=most_layers).assigned.stages
-    assert ",".join(stage.gpu for stage in stages) == gpus and os.environ["CUDA_VISIBLE_DEVICES"] == gpus[-1]
+    assert ",".join(stage.gpu for stage in stages) == gpus and os.environ["CUDA_VISIBLE_DEVICES"] == "4,6"
     assert [layer for stage in stages for layer in stage.layers] == [0, 1]
 
 

@@ -11,6 +11,7 @@ from tests.tiny_models import write_tiny_model
 from warmslot.actors.supervision.runtime import Health
 from warmslot.api.http.routes import ROUTES, Route
 from warmslot.api.http.server import HttpServer
+from warmslot.api.router.dispatch import waking
 from warmslot.settings import Settings
 
 
@@ -90,10 +91,11 @@ async def scripted(monkeypatch):
     async with contextlib.AsyncExitStack() as cleanup:
 
         async def start(handler=None, **settings):
-            monkeypatch.setitem(ROUTES, "/script", Route({"POST": handler}))
+            monkeypatch.setitem(ROUTES, "/script", Route({"POST": waking(handler)}))
             server = await HttpServer.bind(given := Settings.of(port=0, **settings))
             runtime = SimpleNamespace(health=lambda: Health(1, 1, ""))
-            server._app = SimpleNamespace(settings=given, runtime=runtime)
+            served, server.models.is_ready = server.models.models[0], True
+            served.app, served.is_awake = SimpleNamespace(settings=given, runtime=runtime, names=["model"]), True
             cleanup.push_async_callback(server.close)
             session = aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout(60))
             await cleanup.enter_async_context(session)

@@ -238,12 +238,12 @@ def test_settings_in_a_file_of_their_own(original, tmp_path, name, file, content
 def test_the_digests_cover_every_tensor_that_a_value_depends_on(folder_of, tmp_path, name):
     folder, _ = write_quantised(folder_of("qwen3_next"), tmp_path, *FORMATS[name])
     digests = [(stored_digest(weights := load(folder).weights), weights_digest(weights))]
-    for tensor in find_tensors(folder):
+    for tensor in (replace(each, modified_ns=0) for each in find_tensors(folder)):
         if re.search(r"layers\.0\..*(in_proj_qkvz|experts\.2\.up_proj)\.(?!input|weight_shape)", tensor.name):
             with (folder / "model.safetensors").open("r+b") as file:
                 file.seek(tensor.offset + tensor.nbytes - 1)
                 file.write(bytes([tensor.read_rows(0, tensor.rows)[-1, -1] ^ 1]))
-            digests.append((stored_digest(weights), weights_digest(weights)))
+            digests.append((stored_digest(weights := load(folder).weights), weights_digest(weights)))
     assert len(digests) >= 5 and all(len(set(each)) == len(digests) for each in zip(*digests, strict=True))
 
 

@@ -52,7 +52,7 @@ def case(request, gemmas):
 
 def recorded(rig):
     """Returns a list that gets each step's chunks."""
-    steps, runner = [], rig.engine._runner
+    steps, runner = [], rig.engine.cache.runner
     submit = runner.submit
     runner.submit = lambda batch: (steps.append(list(batch)), submit(batch))
     return steps

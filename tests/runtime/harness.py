@@ -82,9 +82,7 @@ class Rig:
 
     async def __aenter__(self):
         limits = self.limits if self.settings.cluster.is_lone else None
-        self.runtime = await Runtime.start(
-            self.weights, limits, self.settings, self.vocabulary, self.settings.source.model
-        )
+        self.runtime = await Runtime.start(self.weights, limits, self.settings, self.vocabulary)
         self.replica = self.runtime.supervisor.replicas[0]
         return self
 

@@ -92,7 +92,7 @@ async def test_a_request_that_a_dying_slot_never_began_runs_elsewhere(rig):
 
 async def test_a_failing_step_fails_its_requests_and_the_device_goes_on(rig):
     def break_one_step(actor):
-        runner = actor._loop._engine._runner
+        runner = actor._loop._engine.cache.runner
 
         def fail(batch):
             del runner.compute

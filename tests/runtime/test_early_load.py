@@ -45,7 +45,7 @@ async def test_the_device_gets_the_process_that_has_loaded_unless_that_has_died(
     async with asyncio.timeout(120), Rig(model_folder, slots=2, device="cpu") as rig:
         text, (loader,) = await read_log(), loaders
         assert (await process_of(rig.replica.device) == loader) != is_killed
-        assert text.count("Loading weights:   0%") == 1 + is_killed
+        assert text.count("Loading weights: 100%") == 1 + is_killed
         assert ":job_id:" not in text and ":actor_name:" not in text
         assert drawn(await rig.run(request := rig.make_request(prompt(0)))) == rig.cold(request)
 

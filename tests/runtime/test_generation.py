@@ -253,7 +253,7 @@ async def test_nothing_grows_over_many_requests(rig):
                 *[rig.run(rig.make_request(prompt(n % 200, 100), 2)) for n in range(first, first + 10)]
             )
         await rig.clear_memory()
-        files = [path for path in rig.runtime._ray.folder.rglob("*") if path.is_file()]
+        files = [path for path in rig.runtime._host.driver.folder.rglob("*") if path.is_file()]
         return sum(process.memory_info().rss for process in processes), sum(path.stat().st_size for path in files)
 
     processes = psutil.Process().children(recursive=True)

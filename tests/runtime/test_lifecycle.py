@@ -145,7 +145,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
         def fail(batch):
             raise DeviceLostError("the GPU has failed")
 
-        actor._loop._engine._runner.compute = fail
+        actor._loop._engine.cache.runner.compute = fail
 
     monkeypatch.setattr("warmslot.actors.supervision.replica.MAX_BACKOFF_S", 0)
     rig = Rig(write_tiny_model(tmp_path), slots=1)
@@ -156,7 +156,7 @@ async def test_a_lone_device_is_replaced_after_a_fault_unless_its_model_has_chan
             assert drawn(outputs + [output async for output in stream]) == rig.cold(request)
         (tmp_path / "model.safetensors").touch()
         (await process_of(rig.replica.device)).kill()
-        assert await rig.runtime.failure() == f"{tmp_path} has changed since the server started"
+        assert await rig.runtime.failure() == f"{tmp_path}/model.safetensors has changed since the server opened it"
 
 
 async def test_a_deleted_folder_is_restored_for_each_successor_unless_its_name_is_taken(

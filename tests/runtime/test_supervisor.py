@@ -28,7 +28,7 @@ PARTS = {
 @pytest.fixture
 def supervisor(monkeypatch):
     monkeypatch.setattr(Supervisor, "_new_scheduler", lambda _: None)
-    supervisor = Supervisor(None, None, Settings.of(replicas=2), None, SimpleNamespace(fail=None))
+    supervisor = Supervisor(SimpleNamespace(driver=None), Settings.of(replicas=2), None, SimpleNamespace(fail=None))
     supervisor._weights, supervisor._resources = SimpleNamespace(**PARTS), ReplicaResources("CPU", 1)
     return supervisor
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,15 +12,15 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import aiohttp
 import msgspec
-from tqdm import tqdm
 
 from warmslot.actors.ray_host.job import has_uploaded_folder
 from warmslot.batch.provenance import describe
 from warmslot.batch.requests import Line, read_lines, request_at
 from warmslot.batch.results import Results
 from warmslot.errors import StartupError, WarmslotError
+from warmslot.kernels.progress import Progress
 from warmslot.serve import serve
-from warmslot.settings import Settings
+from warmslot.settings import RouterSettings, Settings
 
 if TYPE_CHECKING:
     from warmslot.actors.supervision.runtime import Runtime
@@ -33,10 +32,12 @@ log = logging.getLogger("warmslot.batch")
 REQUESTS_PER_SLOT = 2
 """This many requests are open at once, so that no slot waits for its next one to be tokenised."""
 
-LOG_PROGRESS_S = 10
-
 
 def batch(source: Path, target: Path, settings: Settings) -> None:
+    if settings.router.is_router:
+        raise StartupError(
+            "a batch runs on one model: give it with -m or -hf, not with --models-dir or --models-preset"
+        )
     if not settings.verbose:
         logging.getLogger("warmslot.http").setLevel(logging.WARNING)
     if has_uploaded_folder() and not target.is_absolute():
@@ -71,14 +72,15 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
         resume()
         return False
 
-    async def use(_: "HttpServer", runtime: "Runtime") -> None:
+    async def use(server: "HttpServer") -> None:
+        runtime = server.models.apps[0].runtime
         pending = resume(runtime.limits.context_tokens, runtime.settings.hardware.device)
         await _send_all(file, pending, results, socket_path, runtime)
 
     with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
         socket_path = f"{folder}/http.sock"
-        http = replace(settings.http, hosts=(socket_path,), api_keys=(), drain_timeout_s=0)
-        serve(replace(settings, http=http), use, needs_server)
+        http = replace(settings.http, hosts=(socket_path,), api_keys=(), api_prefix="", drain_timeout_s=0)
+        serve(replace(settings, http=http, router=RouterSettings()), use, needs_server)
 
 
 async def _send_all(
@@ -114,9 +116,8 @@ async def _send_all(
 
     tasks: set[asyncio.Task[None]] = set()
     connector, done = aiohttp.UnixConnector(socket_path, limit=0, force_close=True), len(results.done)
-    interval_s = 0.1 if sys.stderr.isatty() else LOG_PROGRESS_S
     async with aiohttp.ClientSession("http://batch", connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        with tqdm(total=done + len(pending), initial=done, unit="line", mininterval=interval_s) as progress:
+        with Progress(desc="Running", total=done + len(pending), initial=done, unit=" lines") as progress:
             try:
                 for line in pending:
                     while len(tasks) >= REQUESTS_PER_SLOT * runtime.slot_count:

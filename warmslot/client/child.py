@@ -17,7 +17,7 @@ from warmslot.errors import ERROR_PREFIX, StartupError
 log = logging.getLogger("warmslot.server")
 
 _STOP_TIMEOUT_S = 30
-_READY = re.compile(r"[\d:]+ I listening on ((?:http|unix)://.+)")
+_READY = re.compile(r"[\d:]+ I listening on ((?:https?|unix)://.+)")
 
 
 class ChildServer:

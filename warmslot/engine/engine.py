@@ -20,7 +20,7 @@ from warmslot.engine.messages import EngineStats, Lease, StaleLeaseError
 from warmslot.engine.overlap import ChunkResult, StepOverlap
 from warmslot.engine.reuse.prefix import link_prefix_sharers
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter, TailShifter
-from warmslot.engine.reuse.states import CheckpointedState, SequenceState
+from warmslot.engine.reuse.states import UNKNOWN, CheckpointedState, SequenceState
 from warmslot.engine.sampling.pooling import LoadedHeads, pooler_for
 from warmslot.engine.sampling.sampler import RequestSampler
 from warmslot.engine.sampling.scoring import PromptScorer
@@ -68,7 +68,8 @@ class Engine:
         draft: DraftSettings = DraftSettings(),  # noqa: B008 (it is frozen)
         heads: PoolingHeads = PoolingHeads(),  # noqa: B008
     ) -> None:
-        self._runner = runner
+        self.is_asleep = False
+        self._is_admitting = True
         self._limits = limits
         self._vocab_size = vocab_size
         self._budget = budget
@@ -160,8 +161,11 @@ class Engine:
             self.saves.remove_writer(slot_id)
 
     def is_new(self, lease: Lease) -> bool:
-        """Tells whether a lease is newer than every one that has begun or ended on its slot."""
-        return lease > self._slots[lease.slot_id].lease
+        """Tells whether a lease is newer than every one that has begun or ended on its slot.
+
+        None is once the engine is going to sleep, since only a cancelled request can still arrive then.
+        """
+        return self._is_admitting and lease > self._slots[lease.slot_id].lease
 
     def is_reaped(self, slot_id: int, incarnation: int) -> bool:
         return incarnation < self._slots[slot_id].lease.incarnation
@@ -186,7 +190,7 @@ class Engine:
         """
         outputs: list[EngineOutput] = []
         try:
-            while not outputs:
+            while not outputs and not self.is_asleep:
                 if self._grammars:
                     self._grammars.compute_masks([s.grammar_state for s in self._seqs.values() if s.grammar_state])
                 self._retire_failed()
@@ -208,7 +212,8 @@ class Engine:
 
     def check(self) -> None:
         """Raises DeviceLostError if a part of the device has gone while it was idle."""
-        self._runner.check()
+        if not self.is_asleep:
+            self.cache.runner.check()
 
     def take_failures(self) -> list[tuple[int, WarmslotError]]:
         """Returns the ids of the requests that steps have halted for a fault of their own, each with its error."""
@@ -253,11 +258,46 @@ class Engine:
             region.release()
         self.saves.offer_the_rest()
 
-    def close(self) -> None:
+    @property
+    def has_open_lease(self) -> bool:
+        return any(slot.is_open for slot in self._slots)
+
+    def prepare_to_sleep(self) -> None:
+        """Ends every lease, and admits no new one until it has woken."""
+        self._is_admitting = False
+        for slot in self._slots:
+            self._close(slot, slot.lease, None)
         self._abandon_steps()
-        self._runner.close()
+
+    def sleep(self, page_room_bytes: int = 0, checkpoint_room_bytes: int = 0) -> None:
+        """Moves the cache to RAM, where each tier may grow by that much, and frees the runner and the image encoder."""
+        self.prepare_to_sleep()
+        for slot in self._slots:
+            slot.region.release()
+            slot.region.rewind(min(len(slot.region.tokens), slot.region.exact_limit))
+            slot.state_key, slot.state_tokens = None, UNKNOWN
+        self.cache.empty_pool(page_room_bytes)
+        if self.checkpoints:
+            self.checkpoints.sweep()
+            self.checkpoints.empty_device(checkpoint_room_bytes)
+        self._close_device()
+        self.is_asleep, self._encoder_cache = True, None
+        del self.cache.runner, self._overlap.runner
+
+    def wake(self, runner: ModelRunner, encoder_cache: EncoderCache | None = None) -> None:
+        """Takes a runner that was built like the first. Pages come back from RAM as requests need them."""
+        self.cache.runner = self._overlap.runner = runner
+        self.is_asleep, self._is_admitting, self._encoder_cache = False, True, encoder_cache
+
+    def close(self) -> None:
+        if not self.is_asleep:
+            self._abandon_steps()
+            self._close_device()
         if self._grammars:
             self._grammars.close()
+
+    def _close_device(self) -> None:
+        self.cache.runner.close()
         if self._encoder_cache:
             self._encoder_cache.close()
 

@@ -43,6 +43,15 @@ class ActionResult(NamedTuple):
 DeviceNews = EngineOutput | RequestFailure | ActionResult
 
 
+class MemoryUse(NamedTuple):
+    """The memory that a model has on one device's machine."""
+
+    gpu_bytes: int = 0
+    host_bytes: int = 0  # the weights and the KV pool that lie in RAM
+    cache_bytes: int = 0  # the pages and checkpoints in the RAM tier
+    untouched_bytes: int = 0  # the part of `host_bytes` that still counts as free, as the pool is not full
+
+
 class EngineStats(NamedTuple):
     steps: int  # the steps since the device was started
     stepped_sequences: int  # the batch sizes of those steps, summed

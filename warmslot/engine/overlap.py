@@ -36,7 +36,7 @@ class StepOverlap:
     """
 
     def __init__(self, runner: ModelRunner, pool: PagePool, budget: StepBudget) -> None:
-        self._runner = runner
+        self.runner = runner
         self._pool = pool
         self._budget = budget
         self._in_flight: deque[_Step] = deque()
@@ -54,12 +54,12 @@ class StepOverlap:
     def has_room(self) -> bool:
         """Nothing builds on a step with drafts, as it is not known where that leaves its sequences."""
         steps = self._in_flight
-        return len(steps) < self._runner.steps_in_flight and not (self.is_overlapped and steps[-1].batch.drafts)
+        return len(steps) < self.runner.steps_in_flight and not (self.is_overlapped and steps[-1].batch.drafts)
 
     @property
     def is_overlapped(self) -> bool:
         """Whether the next step would build on tokens that the host has not seen."""
-        return bool(self._in_flight) and not self._runner.is_pipeline_parallel
+        return bool(self._in_flight) and not self.runner.is_pipeline_parallel
 
     def submit(self, batch: ScheduledBatch) -> None:
         self.submitted_steps += 1
@@ -72,12 +72,12 @@ class StepOverlap:
             draws += 1 + len(chunk.checks) + len(chunk.scoring) if chunk.draw else 0
         self._report_two_way_tokens(chunks)
         is_late = any(chunk.draw is LATE_DRAW for chunk in chunks)
-        (self._runner.submit_forward if is_late else self._runner.submit)(chunks)
+        (self.runner.submit_forward if is_late else self.runner.submit)(chunks)
         self._in_flight.append(step := _Step(self.submitted_steps, batch, chunks, None, set()))
         self._unsampled = step if is_late else None
         # The rest comes only now, so that the step is collected even if it raises.
         if wants_hidden:
-            self._in_flight[-1] = step._replace(read_hidden=self._runner.fetch_states())
+            self._in_flight[-1] = step._replace(read_hidden=self.runner.fetch_states())
         for seq, length in batch.lengths.items():
             seq.state.copy_if_due(length)
 
@@ -96,18 +96,18 @@ class StepOverlap:
                 seq.abandon_steps()
             else:
                 draws.append(seq.next_draw())
-        self._runner.submit_draws(draws)
+        self.runner.submit_draws(draws)
 
     def collect(self) -> list[ChunkResult]:
         """Waits for the oldest step."""
         step = self._in_flight.popleft()
-        drawn = self._runner.collect()
+        drawn = self.runner.collect()
         self._report_two_way_tokens([])
         self._pool.finish_step(step.number)
         if step.batch.prefill_work:
-            self._budget.observe(step.batch.prefill_work, self._runner.last_step_s)
+            self._budget.observe(step.batch.prefill_work, self.runner.last_step_s)
         else:
-            self._budget.decoding.observe(step.batch.rows, self._runner.last_step_s)
+            self._budget.decoding.observe(step.batch.rows, self.runner.last_step_s)
         hidden = step.read_hidden() if step.read_hidden else None
         results, row, draw = [], 0, 0
         for seq, chunk in zip(step.batch.lengths, step.chunks, strict=True):
@@ -122,7 +122,7 @@ class StepOverlap:
         while self._in_flight:
             self._in_flight.popleft()
             with suppress(Exception):  # it may have been built on the step that failed
-                self._runner.collect()
+                self.runner.collect()
         self._pool.finish_step(self.submitted_steps)
         self._report_two_way_tokens([])
 

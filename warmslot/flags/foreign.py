@@ -11,7 +11,7 @@ _IGNORED = {
         --warmup !--no-warmup; --perf !--no-perf $; --repack !-nr !--no-repack $; --check-tensors;
         --mlock $; --mmap !--no-mmap $; -dio --direct-io !-ndio !--no-direct-io $DIO;
         -lm --load-mode MODE $; -lzm --lazy-mode MODE $; -fit --fit [MODE] $; -fitt --fit-target MIB $;
-        -fitc --fit-ctx N $; -bs --backend-sampling $; -dt --defrag-thold N $;
+        -fitc --fit-ctx N $; --models-memory-margin N $; -bs --backend-sampling $; -dt --defrag-thold N $;
         --kv-cache-reject-different-quant
     """,
     "Warmslot places its own threads": """
@@ -49,18 +49,17 @@ _IGNORED = {
         --ui-config-file --webui-config-file FILE $; --path PATH $STATIC_PATH;
         --ui-mcp-proxy --webui-mcp-proxy !--no-ui-mcp-proxy !--no-webui-mcp-proxy $; --ui-mcp-proxy-allow-private-urls $
     """,
-    "the log is plain text on standard error, with more under -v": """
-        --log-disable; --log-file FILE $; --log-jsonl !--no-log-jsonl $; --log-colors [MODE] $; --log-prompts-dir PATH;
+    "the log is plain text, with more under -v": """
+        --log-disable; --log-jsonl !--no-log-jsonl $; --log-colors [MODE] $; --log-prompts-dir PATH;
         -lv --verbosity --log-verbosity N $LOG_VERBOSITY; --log-prefix !--no-log-prefix $;
         --log-timestamps !--no-log-timestamps $; --verbose-prompt
     """,
     "it belongs to a feature that Warmslot lacks": """
         --props $ENDPOINT_PROPS;
-        --sleep-idle-seconds N; --reuse-port $; --tts-lang CODE; --tts-voice NAME;
+        --reuse-port $; --tts-lang CODE; --tts-voice NAME;
         -mmdev --mmproj-device NAME; --mtmd-batch-max-tokens N $;
         --video-fps X $; --video-timestamp-interval N $; --video-ffmpeg-dir PATH $;
-        --models-max N $; --models-memory-margin N $;
-        --models-autoload !--no-models-autoload $; --allow-unauthenticated-tools $; --tools-runtime NAME $
+        --allow-unauthenticated-tools $; --tools-runtime NAME $
     """,
 }
 
@@ -73,19 +72,17 @@ _REFUSED = {
         -e --escape !--no-escape =on; -r --reverse-prompt TEXT;
         -sp --special; --spec-synth-len X $; --spec-synth-rates LIST $
     """,
-    "TLS (put a reverse proxy in front)": "--ssl-key-file FILE $; --ssl-cert-file FILE $",
-    "route prefixes (put a reverse proxy in front)": "--api-prefix PATH $",
     "built-in tools or tunnels": """
         --tools LIST $; -ag --agent !-no-ag !--no-agent $ =off; --mcp-servers-config FILE $; --mcp-servers-json JSON $;
         --connect $ =off; --connect-code CODE $
     """,
     "other ways to name a model than -m and -hf": """
-        -mu --model-url URL $; -dr --docker-repo REPO $; --shard --ple LIST $; --models-dir PATH $;
-        --models-preset FILE $; --embd-gemma-default; --fim-qwen-1.5b-default; --fim-qwen-3b-default;
+        -mu --model-url URL $; -dr --docker-repo REPO $; --shard --ple LIST $;
+        --embd-gemma-default; --fim-qwen-1.5b-default; --fim-qwen-3b-default;
         --fim-qwen-7b-default; --fim-qwen-7b-spec; --fim-qwen-14b-spec; --fim-qwen-30b-default; --gpt-oss-20b-default;
         --gpt-oss-120b-default; --vision-gemma-4b-default; --vision-gemma-12b-default
     """,
-    "listings of devices, cached models or completions": "-cl --cache-list; --list-devices; --completion-bash",
+    "listings of cached models or completions": "-cl --cache-list; --completion-bash",
 }
 
 IGNORED = tuple(Ignored(spec, reason) for reason, specs in _IGNORED.items() for spec in specs.split(";"))

@@ -32,6 +32,21 @@ SECTIONS["Model"] = (
     ),
 )
 
+SECTIONS["Several models and sleep"] = (
+    option("--models-dir FOLDER $", "models_dir", "serve every model in this folder, by its name", values.folder),
+    option(
+        "--models-preset FILE $", "models_preset", "serve the models of this INI file, with their flags", values.path
+    ),
+    option("--models-max N $", "models_max", "most models that are loaded at once; 0 is any number"),
+    option("--models-autoload !--no-models-autoload $", "autoloads", "load the model that a request names"),
+    option(
+        "--sleep-idle-seconds N $",
+        "sleep_idle_s",
+        "seconds without a request before a model frees its device; -1 is never",
+        values.idle_seconds,
+    ),
+)
+
 SECTIONS["Adapters"] = (
     option("--lora PATHS", "loras", "LoRA adapters: GGUF files or PEFT folders", values.loras, repeats=True),
     option("--lora-scaled PATH:SCALE,...", "loras", "adapters with their scales", values.scaled_loras, repeats=True),
@@ -152,6 +167,9 @@ SECTIONS["Constraints, embeddings and infill"] = (
 SECTIONS["Server"] = (
     option("--host LIST $", "hosts", "addresses or .sock paths to listen on (default: {})", values.hosts),
     option("--port PORT $", "port", "port to listen on; 0 takes a free one", integer(0, 65535)),
+    option("--api-prefix PATH $", "api_prefix", "serve every route below this path, as in /llm", values.route_prefix),
+    option("--ssl-cert-file FILE $", "ssl_cert_file", "serve HTTPS with this PEM certificate", values.path),
+    option("--ssl-key-file FILE $", "ssl_key_file", "the certificate's private key, as a PEM file", values.path),
     option("--api-key KEYS $LLAMA_API_KEY $", "api_keys", "required keys, comma-separated", values.keys, repeats=True),
     option("--api-key-file FILE $", "api_keys", "keys, one a line; # starts a comment", values.key_file, repeats=True),
     option(
@@ -176,6 +194,7 @@ SECTIONS["Server"] = (
     option("--cors-headers LIST $", "cors_headers", "headers they may send (default: {})"),
     option("--cors-credentials !--no-cors-credentials $", "cors_credentials", "allow credentials"),
     option("--trace FILE", "trace_path", "append a line of JSON for each event of a request", values.path),
+    option("--log-file FILE $", "log_file", "append the log to this file too", values.path),
     option("-v --verbose --log-verbose", "verbose", "log debug messages"),
     option("--stop-on-eof", "stop_on_eof", "stop when standard input ends, as it does when a parent dies"),
 )

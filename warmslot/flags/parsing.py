@@ -1,8 +1,9 @@
 """Builds `Settings` from a command line and an environment."""
 
 import difflib
+import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
@@ -16,12 +17,26 @@ from warmslot.flags.options import DEFAULT_MODEL, HISTORY_KEY, OPTIONS, RERANK_K
 from warmslot.flags.sampling import SAMPLING
 from warmslot.flags.values import FOREIGN_DRAFTERS, switch
 from warmslot.kernels.kv_format import KvFormat
-from warmslot.settings import Drafter, Settings
+from warmslot.settings import Drafter, HttpSettings, RouterSettings, Settings
 
 FLAGS = (*OPTIONS, *IGNORED, *REFUSED)
 _BY_NAME = {name: flag for flag in FLAGS for name in flag.names}
 _VARIABLES = {name for flag in FLAGS for name in (*flag.variables, *flag.negating_variables)}
 _MODEL_FLAGS = {_BY_NAME[name] for name in ("--model", "--hf-repo")}
+_BY_KEY = {
+    **{name.lstrip("-"): name for name in _BY_NAME},
+    **{variable: flag.long_name for flag in FLAGS for variable in flag.variables},
+    **{variable: flag.negations[0] for flag in FLAGS for variable in flag.negating_variables},
+}
+_ROUTER_FLAGS = {_BY_NAME[name] for name in ("--models-dir", "--models-preset")}
+_NAMING_FLAGS = {_BY_NAME[name] for name in ("--alias", "--tags", "--mmproj")}
+_SERVER_KEYS = {
+    *vars(HttpSettings()),
+    *vars(RouterSettings()).keys() - {"sleep_idle_s"},
+    *("ray_address", "replicas", "token_port", "web_page", "trace_path", "log_file", "verbose", "stop_on_eof"),
+}
+"""These options hold for a whole router, so no preset can set them."""
+
 _KEY_VARIABLES = [name for option in OPTIONS if option.key == "api_keys" for name in option.variables]
 
 
@@ -31,10 +46,15 @@ class _Use(NamedTuple):
     text: str
 
 
-def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """Returns the settings and a line to log for each ignored flag or variable. Raises StartupError."""
-    given, sampling, notes = dict[str, Any](), dict[str, Any](), dict[Flag, str]()
-    uses = _uses(arguments, environment)
+def parse_flags(
+    arguments: Sequence[str], environment: Mapping[str, str], presets: Sequence[Mapping[str, str]] = ()
+) -> tuple[Settings, list[str]]:
+    """Returns the settings and a line to log for each ignored flag or variable. A StartupError names every fault.
+
+    With `presets`, the settings are those of one of a router's models.
+    """
+    given, sampling, faults = dict[str, Any](), dict[str, Any](), list[str]()
+    uses, notes = _uses(arguments, environment, presets, faults)
     for flag, name, text in uses:
         if other := stand_in(flag.long_name, text):
             notes[flag] = f"taking {name} {text!r} as {' '.join(other).removesuffix(' on')}"
@@ -49,7 +69,9 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str]) -> tup
             elif isinstance(flag, Refused):
                 _require_neutral(flag, text)
         except (ValueError, InvalidRequestError) as error:
-            raise StartupError(f"{name}: {error}") from None
+            faults.append(f"{name}: {error}")
+    if faults:
+        raise StartupError("; ".join(dict.fromkeys(faults)))
     if "api_keys" not in given and (empty := [name for name in _KEY_VARIABLES if name in environment]):
         raise StartupError(f"{empty[0]}: the value is empty; give it one, or unset it for a server without keys")
     drafters, left_out = _choose_drafters(given)
@@ -76,6 +98,8 @@ def _resolved(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("slots") == -1:
         del given["slots"]
     given.setdefault("kv_unified", "slots" not in given)
+    if ("ssl_cert_file" in given) != ("ssl_key_file" in given):
+        raise StartupError("HTTPS needs both --ssl-cert-file and --ssl-key-file")
     if "hf_repo" not in given:
         if "hf_file" in given:
             raise StartupError("--hf-file: needs --hf-repo")
@@ -121,15 +145,36 @@ def _why_unused(key: str, text: str, settings: Settings) -> str:
     return ""
 
 
-def _uses(arguments: Sequence[str], environment: Mapping[str, str]) -> list[_Use]:
-    """Returns the variables that the command line does not override, followed by the command line's flags."""
-    typed = list(_read_arguments(deque(arguments)))
-    overridden = {use.flag for use in typed}
-    if overridden & _MODEL_FLAGS:
-        overridden |= _MODEL_FLAGS
-    if _BY_NAME["--model"] in {use.flag for use in typed}:
-        overridden.add(_BY_NAME["--hf-file"])
-    return [use for use in _read_environment(environment) if use.flag not in overridden] + typed
+def _uses(
+    arguments: Sequence[str], environment: Mapping[str, str], presets: Sequence[Mapping[str, str]], faults: list[str]
+) -> tuple[list[_Use], dict[Flag, str]]:
+    """Returns the uses that nothing overrides, and notes on those that are left out.
+
+    The command line overrides the presets, a later preset an earlier one, and all of them the variables.
+    """
+    variables, typed = list(_read_environment(environment)), list(_read_arguments(deque(arguments), faults))
+    notes, flags = dict[Flag, str](), {use.flag for use in variables + typed}
+
+    def without(uses: list[_Use], unused: Collection[Flag], reason: str) -> list[_Use]:
+        notes.update({use.flag: f"ignoring {use.name}: {reason}" for use in uses if use.flag in unused})
+        return [use for use in uses if use.flag not in unused]
+
+    if flags & _ROUTER_FLAGS:
+        unused, reason = _NAMING_FLAGS, "it belongs in the preset of one model"
+        if flags & _MODEL_FLAGS:
+            unused, reason = _ROUTER_FLAGS, "a model is given, so the server has only that one"
+        variables, typed = without(variables, unused, reason), without(typed, unused, reason)
+    of_server = [flag for flag in OPTIONS if flag.key in _SERVER_KEYS]
+    layers = [without(list(_read_preset(each, faults)), of_server, "it holds for the whole server") for each in presets]
+    uses = variables
+    for layer in (*layers, typed):
+        overridden = {use.flag for use in layer}
+        if _BY_NAME["--model"] in overridden:
+            overridden.add(_BY_NAME["--hf-file"])
+        if overridden & _MODEL_FLAGS:
+            overridden |= _MODEL_FLAGS | ({_BY_NAME["--mmproj"]} if layer is not typed else set())
+        uses = [use for use in uses if use.flag not in overridden] + layer
+    return uses, notes
 
 
 def _read_environment(environment: Mapping[str, str]) -> Iterator[_Use]:
@@ -144,15 +189,38 @@ def _unknown_variables(environment: Mapping[str, str]) -> Iterator[str]:
             yield f"ignoring {name!r}: no flag has this variable; see warmslot serve --help"
 
 
-def _read_arguments(words: deque[str]) -> Iterator[_Use]:
+def preset_arguments(presets: Sequence[Mapping[str, str]]) -> tuple[str, ...]:
+    """Writes presets as flags that any client may see."""
+    texts = {use.flag: use.text for preset in presets for use in _read_preset(preset, [])}
+    shown = [flag for flag in texts if isinstance(flag, Option) and flag.key not in {*_SERVER_KEYS, "hf_token"}]
+    return tuple(word for flag in shown for word in (flag.long_name, texts[flag]))
+
+
+def _read_preset(preset: Mapping[str, str], faults: list[str]) -> Iterator[_Use]:
+    """A key is a flag without its dashes, or a variable. A switch's value says whether it is given."""
+    for key, text in preset.items():
+        if not (name := _BY_KEY.get(key) or _BY_KEY.get(key.replace("_", "-"))):
+            faults.append(_unknown(f"--{key}"))
+        elif name not in (flag := _BY_NAME[name]).negations:
+            yield _Use(flag, key, text)
+        else:
+            try:
+                yield _Use(flag, key, "off" if switch(text) else "on")
+            except ValueError as error:
+                faults.append(f"{key}: {error}")
+
+
+def _read_arguments(words: deque[str], faults: list[str]) -> Iterator[_Use]:
     while words:
         name, attached = _split(words.popleft())
         flag = _BY_NAME.get(name)
         if flag is None:
-            raise StartupError(_unknown(name))
-        if attached is not None and name in flag.negations:
-            raise StartupError(f"{name}: takes no value")
-        if attached is not None:
+            faults.append(_unknown(name))
+            while words and not re.match(r"--?[a-zA-Z]", words[0]):  # these may be its values
+                words.popleft()
+        elif attached is not None and name in flag.negations:
+            faults.append(f"{name}: takes no value")
+        elif attached is not None:
             yield _Use(flag, name, attached)
         elif flag.placeholders:
             yield _Use(flag, name, " ".join(_take_value(words, name, place) for place in flag.placeholders))

@@ -13,6 +13,7 @@ _COLUMN = 36
 _OPENING = """usage: warmslot serve [FLAG ...]
 
 Serves a model over llama-server's routes. A flag beats its environment variable.
+--list-devices prints the names that --device takes.
 llama-server's other flags are ignored with a log line, or refused if replies or safety depend on them."""
 
 

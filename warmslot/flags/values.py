@@ -185,6 +185,18 @@ def folder(text: str) -> str:
     return absolute
 
 
+def route_prefix(text: str) -> str:
+    if not re.fullmatch(r"(/(?!\.+(/|$))[\w.~-]+)*", prefix := f"/{text.strip('/')}".rstrip("/"), re.ASCII):
+        raise ValueError(f"expected a path of letters, digits and -._~ such as /llm, got {text!r}")
+    return prefix
+
+
+def idle_seconds(text: str) -> float:
+    if not (seconds := integer(-1)(text)):
+        raise ValueError("expected at least 1, or -1 for never")
+    return seconds
+
+
 def loras(text: str) -> tuple[tuple[str, float], ...]:
     return tuple((path(each), 1.0) for each in comma_list(text))
 

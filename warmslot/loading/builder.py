@@ -69,7 +69,8 @@ def host_memory(settings: DeviceSettings, kv: KvShape = KvShape()) -> Memory:  #
     """Counts the states of `kv` as working memory, as `gpu_memory` does."""
     process_bytes = BASE_PROCESS_BYTES + settings.batch.slots * SLOT_PROCESS_BYTES
     name = f"the processes {'and states ' * kv.has_state}of {settings.batch.slots} slots"
-    available_bytes = min(available_memory_bytes(), settings.assigned.host_share_bytes or sys.maxsize)
+    own_bytes = min(available_memory_bytes(), settings.assigned.host_share_bytes or sys.maxsize)
+    available_bytes = max(0, own_bytes - settings.assigned.reserved_bytes)
     return Memory("memory", available_bytes, lambda sizes: process_bytes + kv.states_bytes(sizes), name)
 
 
@@ -120,7 +121,8 @@ def plan_limits(weights: ModelWeights, settings: DeviceSettings, memory: Memory 
         if plan.needed_bytes <= memory.available_bytes and not crowds_out_pool:
             break
     else:
-        raise NotEnoughMemoryError(_shortage(plan, kv, memory, settings))
+        missing_bytes, is_on_gpu = plan.needed_bytes - memory.available_bytes, settings.hardware.device == "cuda"
+        raise NotEnoughMemoryError(_shortage(plan, kv, memory, settings), missing_bytes, is_on_gpu)
     if is_cut:
         message = "the context is cut from %d to %d tokens to fit in %s; -c sets it"
         log.warning(message, whole, plan.pool_tokens, memory.name)
@@ -135,10 +137,15 @@ def state_choices(most: int, slots: int) -> list[int]:
     return [most, *range(most - slots, slots, -slots)]
 
 
-def _plan_with(states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> _Plan:
+def device_weight_bytes(weights: ModelWeights, settings: DeviceSettings) -> int:
+    """Counts the vision encoder too, if it lies on the settings' device."""
     offload = Offload.of(weights, settings)
     holds_encoder = offload.is_last and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
-    weight_bytes = offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
+    return offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
+
+
+def _plan_with(states: int, weights: ModelWeights, settings: DeviceSettings, memory: Memory) -> _Plan:
+    offload, weight_bytes = Offload.of(weights, settings), device_weight_bytes(weights, settings)
     pool_tokens = settings.batch.context_tokens or _fitted_tokens(states, weights, settings, memory, weight_bytes)
     limits = _limits_for(pool_tokens, states, weights, settings)
     return _Plan(

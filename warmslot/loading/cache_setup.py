@@ -28,7 +28,9 @@ def cache_settings(
 ) -> CacheConfig:
     kv = with_drafter(kv_shape(weights.spec), weights)
     pool_bytes = 0 if settings.hardware.device == "cuda" else limits.pages * kv.page_bytes + kv.states_bytes(limits)
-    spare_bytes = max(0, available_memory_bytes() // settings.assigned.host_replicas - pool_bytes)
+    assigned = settings.assigned
+    free_bytes = available_memory_bytes() // assigned.host_replicas - assigned.reserved_bytes
+    spare_bytes = max(0, free_bytes - pool_bytes) // assigned.host_models
     checkpoint_mb = settings.cache.checkpoint_ram_mb
     checkpoint_bytes = int(spare_bytes * CHECKPOINT_SHARE) if checkpoint_mb is None else checkpoint_mb << 20
     checkpoints = 0 if limits.states == limits.sequences else settings.cache.checkpoints  # no state is free for a copy

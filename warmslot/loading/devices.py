@@ -82,8 +82,6 @@ async def _plan_stages(
     stages = tuple(map(PipelineStage, split_layers(weights.spec, first, list(shares.values())), shares))
     checked = [await _with_fallbacks(weights, settings.updated(stages=(stage,))) for stage in stages]
     each_limits, stages = zip(*checked, strict=True)
-    # Every later process inherits the variable. The device actor runs the last stage itself.
-    os.environ["CUDA_VISIBLE_DEVICES"] = stages[-1].gpu
     tightest = min(each_limits, key=lambda limits: limits.pages)
     return settings.updated(stages=stages), replace(tightest, states=min(limits.states for limits in each_limits))
 
@@ -109,9 +107,10 @@ def _fitted_to_host(offload: Offload, limits: EngineLimits, settings: DeviceSett
         if (needed_bytes := weight_bytes + cache_bytes + memory.working_bytes(limits)) <= memory.available_bytes:
             log.info("the CPU keeps %.1f GB of weights, with %d whole layers", weight_bytes / 1e9, offload.host_layers)
             return limits
-    raise StartupError(
+    raise NotEnoughMemoryError(
         f"not enough memory for the CPU's share of the model: {needed_bytes / 1e9:.1f} GB needed, "
-        f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c"
+        f"{memory.available_bytes / 1e9:.1f} GB available; raise -ngl, or lower --n-cpu-moe or -c",
+        needed_bytes - memory.available_bytes,
     )
 
 

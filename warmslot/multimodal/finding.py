@@ -1,15 +1,14 @@
 """Finds the vision encoder that goes with a model, or the reason why the model reads only text."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.files import failing_as
-from warmslot.models.loaders.gguf.file_names import with_quant
+from warmslot.models.loaders.gguf.file_names import projector_among
 from warmslot.models.location import hub_snapshot
 from warmslot.models.spec import ModelSpec
 from warmslot.models.vision import VisionModel
@@ -19,7 +18,6 @@ from warmslot.settings import DeviceSettings
 from warmslot.text.tokenizer import Tokenizer
 
 log = logging.getLogger("warmslot.models")
-_PREFERRED_TYPES = ("BF16", "F16", "Q8_0", "F32")
 
 
 class VisionSupport(NamedTuple):
@@ -76,7 +74,9 @@ def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
     """Returns the projector of the model's own commit, or None if it has none or the model is a local file."""
     if not (snapshot := hub_snapshot(model_path, settings)):
         return None
-    if cached := _projector_in(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()):
+    if cached := projector_among(
+        path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()
+    ):
         return snapshot / cached
     # These are slow to import, and a local file does without them.
     from warmslot.models.hub.cache import RepoCache
@@ -89,13 +89,7 @@ def fetch_projector(model_path: Path, settings: DeviceSettings) -> Path | None:
     if (files := cache.listed(commit)) is None:
         cache.keep_listing(listing := hub.listing(commit))
         files = listing.files
-    if not (file := _projector_in(files)):
+    if not (file := projector_among(files)):
         return None
     check_encoder(describe_projector(gguf_header(hub, commit, file)))
     return download(hub, cache, commit, file)
-
-
-def _projector_in(files: Iterable[str]) -> str | None:
-    projectors = sorted(file for file in files if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name)
-    preferred = (file for kind in _PREFERRED_TYPES for file in with_quant(projectors, kind))
-    return next(preferred, projectors[0] if projectors else None)

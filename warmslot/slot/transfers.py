@@ -24,6 +24,7 @@ class KvCacheInfo(NamedTuple):
     state_bytes: int = 0  # the largest blob of a state; 0 for a model without state
     checkpoints: int = 0  # the most that one sequence keeps
     disk_bytes: int = 0  # the disk tier's budget
+    model_name: str = ""  # for `warmslot cache` to show
 
     @property
     def page_bytes(self) -> int:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, packing_of
 from warmslot.kernels.cpu.matmul.repack import repack
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
 from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.progress import Progress
 from warmslot.kernels.thread_names import LOADING_THREADS
 from warmslot.kernels.weights import Weight
 
@@ -53,7 +53,7 @@ def pack_all(stacks: Iterable[Stack], threads: int, show_progress: bool) -> dict
     packed = {stack: _empty_panels(stack, place) for stack, place in zip(sizes, places, strict=False)}
     largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
     pieces = [piece for stack in largest_first for piece in _pieces(stack, packed[stack])]
-    bar = tqdm(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress)
+    bar = Progress(desc="Loading weights", total=len(room), unit="B", unit_scale=True, disable=not show_progress)
     with bar, ThreadPoolExecutor(threads, LOADING_THREADS) as pool:
         for size in pool.map(_pack, pieces):
             bar.update(size)

@@ -40,6 +40,12 @@ def describe() -> DeviceInfo | None:
     return DeviceInfo(_properties().name, divmod(architecture(), 10), *torch.cuda.mem_get_info())
 
 
+def release_memory() -> None:
+    """Gives the memory of freed tensors back to the driver, for other processes to use."""
+    if not SIMULATED:
+        torch.cuda.empty_cache()
+
+
 @cache
 def _properties() -> Any:
     return torch.cuda.get_device_properties(DEVICE)

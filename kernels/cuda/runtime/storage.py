@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from warmslot.kernels.cuda.matmul.activations import F32
 from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_codebook, packed_shape, packed_type, stacks
@@ -13,6 +12,7 @@ from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.layouts import BLOCK, WeightType
 from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, Op, Vector
+from warmslot.kernels.progress import Progress
 from warmslot.kernels.weights import Weight
 
 
@@ -100,7 +100,9 @@ class Storage:
         for read, tensor in self._tables:
             tensor[:] = torch.tensor(read())
         total = sum(self.weights[stack].data.nbytes for stack in self._own_stacks)
-        with tqdm(None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True) as bar:
+        with Progress(
+            None, "Loading weights", total, disable=not show_progress, delay=1, unit="B", unit_scale=True
+        ) as bar:
             for stack in self._own_stacks:
                 for count in pack(stack, self.weights[stack]):
                     bar.update(count)

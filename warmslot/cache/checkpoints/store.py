@@ -13,7 +13,7 @@ from warmslot.cache.messages import IndexedCheckpoint, Tier
 from warmslot.cache.paged.prefix_tree import PageNode
 from warmslot.cache.paged.region import Region
 from warmslot.cache.paged.tiers import PageCache
-from warmslot.kernels.interface import KvBlob
+from warmslot.kernels.interface import KvBlob, ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
 
@@ -71,7 +71,6 @@ class Checkpoints:
     ) -> None:
         """`states` are the numbers of the copies. Those below them are the slots' own."""
         self.copies_per_slot = len(states) // states.start
-        self.runner = cache.runner
         self.settings = settings
         self.ram_bytes = 0
         self.clock = 0  # counts the checkpoints that have become lasting
@@ -88,6 +87,10 @@ class Checkpoints:
 
     def __iter__(self) -> Iterator[Checkpoint]:
         return (checkpoint for siblings in self._by_parent.values() for checkpoint in siblings.values())
+
+    @property
+    def runner(self) -> ModelRunner:
+        return self._cache.runner
 
     @property
     def can_move(self) -> bool:
@@ -126,6 +129,14 @@ class Checkpoints:
                 return None
             self._evict(min(unheld, key=lambda each: (each.is_lasting, each.blob is None)))
         return heapq.heappop(self._free)
+
+    def empty_device(self, room_bytes: int) -> None:
+        """Moves the lasting checkpoints to RAM, whose limit may grow by `room_bytes`. No sequence may hold one."""
+        limit = self.settings.ram_bytes
+        self.settings = self.settings._replace(ram_bytes=max(limit, self.ram_bytes + room_bytes))
+        while self._on_device:
+            self._evict(next(iter(self._on_device)))
+        self.settings = self.settings._replace(ram_bytes=max(limit, self.ram_bytes))
 
     def give_back(self, state: int) -> None:
         heapq.heappush(self._free, state)

@@ -3,8 +3,8 @@
 The score is a base-2 logarithm on a clock that counts half-lives. So the order of two pages changes only when one of
 them is used, and an SQL index can keep it. The column `name` holds the page hash.
 
-A second table has the numerics of each namespace. It has a version of its own, so that releases which do not know it
-can go on sharing the index.
+Two more tables have the numerics and the model's name of each namespace. Each has a version of its own, so that
+releases which do not know it can go on sharing the index.
 """
 
 import math
@@ -64,6 +64,10 @@ _NAMESPACES_SCHEMA = (
         DELETE FROM namespaces_v1 WHERE name = old.parent
             AND NOT EXISTS (SELECT 1 FROM pages WHERE parent = old.parent);
     END""",
+)
+_MODELS_SCHEMA = (
+    "CREATE TABLE models_v1 (name BLOB PRIMARY KEY, model TEXT) WITHOUT ROWID",
+    "CREATE TRIGGER unnamed AFTER DELETE ON namespaces_v1 BEGIN DELETE FROM models_v1 WHERE name = old.name; END",
 )
 _SUBTREE = "WITH RECURSIVE tree(name) AS (SELECT ? UNION SELECT pages.name FROM pages, tree WHERE parent = tree.name)"
 
@@ -220,8 +224,8 @@ class PageIndex:
         rows = ((clock, page_hash) for page_hash in hashes)
         self._db.executemany("UPDATE pages SET heat = after_hit(heat, ?) WHERE name = ?", rows)
 
-    def claim(self, namespace: bytes, numerics: str) -> None:
-        """Records the numerics of a namespace that has pages. A server uses them, so they are not outdated."""
+    def claim(self, namespace: bytes, numerics: str, model: str = "") -> None:
+        """Records the numerics and model of a namespace that has pages. It is in use, so it is not outdated."""
         self._migrate()
         query = "SELECT numerics, is_outdated FROM namespaces_v1 WHERE name = ?"
         row = self._db.execute(query, (namespace,)).fetchone()
@@ -229,6 +233,16 @@ class PageIndex:
             self._db.execute("REPLACE INTO namespaces_v1 VALUES (?, ?, FALSE)", (namespace, numerics))
             if row and row[1]:
                 self._set_outdated(namespace, False)
+        if model:
+            naming = "INSERT OR IGNORE INTO models_v1 SELECT name, ? FROM namespaces_v1 WHERE name = ?"
+            self._db.execute(naming, (model, namespace))
+
+    def labels(self) -> dict[bytes, tuple[str, bool]]:
+        """Returns the model of each namespace, and whether its pages are outdated."""
+        if not self._has_table("models_v1"):
+            return {}
+        query = "SELECT name, coalesce(model, ''), is_outdated FROM namespaces_v1 LEFT JOIN models_v1 USING (name)"
+        return {namespace: (model, bool(outdated)) for namespace, model, outdated in self._db.execute(query)}
 
     def mark_outdated(self, numerics: str) -> None:
         """Lowers the scores of the pages that earlier versions of these numerics computed, below all others."""
@@ -250,12 +264,18 @@ class PageIndex:
         self._db.close()
 
     def _migrate(self) -> None:
-        """Adds the table of namespaces if the index lacks it. Only writers call this, so a full disk can be read."""
-        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'namespaces_v1'").fetchone():
+        """Adds the tables that the index lacks. Only writers call this, so a full disk can be read."""
+        if not self._has_table("namespaces_v1"):
             for statement in _NAMESPACES_SCHEMA:
                 self._db.execute(statement)
             roots = "SELECT DISTINCT parent, ?, FALSE FROM pages WHERE depth = 0"
             self._db.execute(f"INSERT INTO namespaces_v1 {roots}", (UNRECORDED,))
+        if not self._has_table("models_v1"):
+            for statement in _MODELS_SCHEMA:
+                self._db.execute(statement)
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
 
     def _set_outdated(self, namespace: bytes, penalised: bool) -> None:
         """Gives the namespace's pages the penalty, or takes it back. A page that has been hit has lost it already."""

@@ -61,7 +61,7 @@ def prepare_folder(settings: DiskSettings) -> int:
     except OSError as error:
         raise StartupError(f"cannot use --kv-disk-dir {settings.folder!r}: {error.strerror}") from error
     try:
-        _with_index(folder, lambda index: folder.repair(index, budget_bytes - BASE_BYTES))
+        with_index(folder, lambda index: folder.repair(index, budget_bytes - BASE_BYTES))
     except _FAULTS as error:  # a full disk, for one, can still be read
         logger.warning("cannot check the disk cache in %s: %s", folder.path, error)
     finally:
@@ -74,7 +74,7 @@ def _default_budget(folder: CacheFolder) -> int:
     return min((shutil.disk_usage(folder.path).free + folder.held_bytes()) // 2, MAX_DEFAULT_BUDGET_BYTES)
 
 
-def _with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
+def with_index(folder: CacheFolder, action: Callable[[PageIndex], T]) -> T:
     """Runs the action on the index. If the index proves corrupt, rebuilds it and runs the action again."""
     try:
         return action(folder.index())
@@ -90,11 +90,17 @@ class DiskStore:
     """Stores pages and checkpoints. Calls block, come from one thread at a time, and never raise for a disk fault."""
 
     def __init__(
-        self, folder: str | Path, budget_bytes: int, now_s: Callable[[], float] = time.time, *, numerics: str = ""
+        self,
+        folder: str | Path,
+        budget_bytes: int,
+        now_s: Callable[[], float] = time.time,
+        *,
+        numerics: str = "",
+        model: str = "",
     ) -> None:
-        """`numerics` is the runner's. It is recorded for each namespace that this store writes to or has a hit in."""
+        """The runner's numerics and the model's name are recorded for each namespace that it writes or has a hit in."""
         self._folder = CacheFolder(folder, now_s)
-        self._numerics = numerics
+        self._numerics, self._model = numerics, model
         self._room_bytes = budget_bytes - BASE_BYTES
         self._now_s = now_s
         self._throttle = Throttle()
@@ -106,7 +112,7 @@ class DiskStore:
 
         def mark(index: PageIndex) -> None:
             with index.large_cache(), index.transaction():
-                index.claim(own_root, self._numerics)
+                index.claim(own_root, self._numerics, self._model)
                 index.mark_outdated(self._numerics)
 
         self._attempt(mark, None)
@@ -167,7 +173,7 @@ class DiskStore:
 
         def record(index: PageIndex) -> None:
             with index.transaction():
-                index.claim(keys[0].parent, self._numerics)
+                index.claim(keys[0].parent, self._numerics, self._model)
                 hashes = [key.hash for key in keys[:-1]]
                 if last := _covering(index, keys[-1]):
                     hashes.append(last.hash)
@@ -281,7 +287,7 @@ class DiskStore:
             entry = entry._replace(heat=max(entry.heat, sibling.heat))
         index.add(entry)
         if not parent:
-            index.claim(key.parent, self._numerics)
+            index.claim(key.parent, self._numerics, self._model)
         # Writing a whole budget ages the rest by a half-life, so once-popular pages give way under any load.
         index.advance_clock(self._now_s(), entry.size / self._room_bytes)
         return entry
@@ -312,7 +318,7 @@ class DiskStore:
 
     def _attempt(self, action: Callable[[PageIndex], T], otherwise: T) -> T:
         try:
-            return _with_index(self._folder, action)
+            return with_index(self._folder, action)
         except _FAULTS as error:
             self._warn(str(error))
             return otherwise

@@ -173,6 +173,17 @@ class PageCache:
             self._trim_ram()
         return True
 
+    def empty_pool(self, room_bytes: int) -> None:
+        """Moves every page to RAM, whose limit may grow by `room_bytes`. No region may hold one."""
+        if (limit := self.ram_limit_bytes) is not None:
+            self.ram_limit_bytes = max(limit, self.ram_bytes + room_bytes)
+        while self.evict():
+            pass
+        for node in self.tree:
+            if isinstance(node.blob, QueuedBlob):  # it would keep the runner alive
+                node.blob = bytes(node.blob.result())
+        self.ram_limit_bytes = None if limit is None else max(limit, self.ram_bytes)
+
     @contextmanager
     def swapping(self) -> Iterator[None]:
         """Keeps evicted pages in RAM until the block ends, so making room for a page's copy cannot drop that page."""

@@ -68,7 +68,7 @@ class TailShifter(Shifter):
 
     def __init__(self, checkpoints: Checkpoints, rope: Rope) -> None:
         self._checkpoints, self._rope = checkpoints, rope
-        self._runner, self._kv = checkpoints.runner, checkpoints.settings.kv
+        self._kv = checkpoints.settings.kv
 
     def usable_tokens(self, old: Region, state: int, state_tokens: int) -> int:
         tail_position, _ = self._newest_tail(old, state, state_tokens)
@@ -118,7 +118,7 @@ class TailShifter(Shifter):
 
     def shift_context(self, region: Region, state: SequenceState, keep: int, discard: int) -> Shifts:
         length, start = region.length, rewind_point(self._kv.format, keep)
-        source = Snapshot(self._kv, self._runner.read_state(state.number, length), length)
+        source = Snapshot(self._kv, self._checkpoints.runner.read_state(state.number, length), length)
         stretches = [Stretch(start, start, keep - start), Stretch(keep + discard, keep, length - keep - discard)]
         shifts = self._shifts(source, stretches, region.blob, length)
         state.become_approximate(start)
@@ -132,7 +132,7 @@ class TailShifter(Shifter):
         """Returns the position of the newest tail that is known, and a function that reads its blob."""
         reach = self._checkpoints.reach(old.namespace, old.tokens[: old.exact_limit].tobytes())
         if state_tokens > reach.position:
-            return state_tokens, lambda: self._runner.read_state(state, state_tokens)
+            return state_tokens, lambda: self._checkpoints.runner.read_state(state, state_tokens)
         return reach.position, lambda: (reach.checkpoint and self._checkpoints.blob(reach.checkpoint)) or b""
 
     def _shifts(
@@ -151,7 +151,7 @@ class TailShifter(Shifter):
         kept = self._kv.tail_ring.kept(position)
         for tokens in kept:
             source.fetch(tokens, page_at, paged_tokens)
-        self._runner.write_state(state, position, b"".join(map(source.tail_rows, kept)))
+        self._checkpoints.runner.write_state(state, position, b"".join(map(source.tail_rows, kept)))
 
 
 def _stretches(start: SequenceStart, usable: "array[int]", new: Region, found_tokens: int) -> list[Stretch]:

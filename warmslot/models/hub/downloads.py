@@ -12,9 +12,9 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download
 from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import WeakFileLock
-from tqdm import tqdm  # the library's own progress bar stays silent when stderr is a log
 
 from warmslot.errors import StartupError
+from warmslot.kernels.progress import Progress
 from warmslot.models.hub.cache import RepoCache
 from warmslot.models.hub.client import HubClient
 
@@ -42,7 +42,7 @@ def download(hub: HubClient, cache: RepoCache, commit: str, file: str) -> Path:
             _download_blob(hub, cache, url, file, path, etag, size)
         # This finds the blob, and links it into the snapshot.
         where: dict[str, Any] = {"revision": commit, "cache_dir": cache.root, "endpoint": hub.endpoint}
-        return Path(hf_hub_download(hub.repo, file, token=hub.token, tqdm_class=tqdm, **where))
+        return Path(hf_hub_download(hub.repo, file, token=hub.token, tqdm_class=Progress, **where))
 
 
 def remove_orphans(cache: RepoCache, wanted_etag: str = "", wanted_tag: str = "") -> None:
@@ -91,7 +91,7 @@ def _append(hub: HubClient, url: str, file: str, partial: Path, kept: int, size:
             "LLAMA_CACHE or HF_HOME chooses another folder"
         )
     with partial.open("ab") as out:
-        options: dict[str, Any] = {"headers": hub.headers(), "displayed_filename": file, "tqdm_class": tqdm}
+        options: dict[str, Any] = {"headers": hub.headers(), "displayed_filename": file, "tqdm_class": Progress}
         http_get(url, out, resume_size=kept, expected_size=size, **options)
 
 

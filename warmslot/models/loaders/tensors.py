@@ -5,7 +5,7 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -187,6 +187,7 @@ class StoredTensor(Tensor):
     path: str  # an absolute path
     offset: int
     dtype: str = ""  # the type in a safetensors file. Unless that is one of GGUF's floats, `type` only gives its size
+    modified_ns: int = field(default=0, compare=False, repr=False)  # the file's time when its header was read
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         rows = np.empty((stop - start, byte_count(self.shape[-1], self.type)), np.uint8)
@@ -194,6 +195,8 @@ class StoredTensor(Tensor):
             with Path(self.path).open("rb") as file:
                 file.seek(self.offset + start * rows.shape[1])
                 complete = file.readinto(rows.data) == rows.nbytes
+                if complete:
+                    self._require_unchanged(file.fileno())
         except (OSError, ValueError) as error:  # ValueError: an offset beyond any file
             raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
         if not complete:
@@ -206,10 +209,16 @@ class StoredTensor(Tensor):
             with Path(self.path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 if len(content) < self.offset + self.nbytes:
                     raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
+                self._require_unchanged(file.fileno())
                 shape, dtype = (self.rows, self.shape[-1]), f"u{byte_count(1, self.type)}"
                 return np.ndarray(shape, dtype, content, self.offset)[:, start:stop].copy()
         except (OSError, ValueError) as error:  # ValueError: an empty file
             raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
+
+    def _require_unchanged(self, descriptor: int) -> None:
+        """A device that restarts or wakes reads at the offsets first found, and keeps the KV of those weights."""
+        if self.modified_ns and os.fstat(descriptor).st_mtime_ns != self.modified_ns:
+            raise StartupError(f"{self.path} has changed since the server opened it")
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,8 @@ _PREFERRED_QUANTS = (
 """This is the order of choice when a hub repository offers several types. The first two are llama-server's."""
 UNKNOWN_RANK = len(_PREFERRED_QUANTS)
 
+_PROJECTOR_TYPES = ("BF16", "F16", "Q8_0", "F32")
+
 _HEAD = "mtp-"
 _COMPANIONS = ("mmproj", "imatrix", _HEAD, "eagle3-", "dflash-", "dspark-")
 _HEAD_IN_FOLDER = re.compile(r"(?:^|/)MTP/[^/]*-MTP\.gguf\Z")
@@ -32,6 +34,17 @@ def is_model_gguf(path: str) -> bool:
 def models_among(paths: Iterable[str]) -> list[str]:
     """Returns one path for each model. For a split model it is the first part, even if that is not among them."""
     return list(dict.fromkeys(parts_of(path)[0] for path in paths if is_model_gguf(path)))
+
+
+def model_stem(name: str) -> str:
+    """Returns a file's name without its suffix and the number of its part."""
+    return part["stem"] if (part := _PART.fullmatch(name)) else name.removesuffix(".gguf")
+
+
+def projector_among(paths: Iterable[str]) -> str | None:
+    projectors = sorted(path for path in paths if path.endswith(".gguf") and "mmproj" in PurePosixPath(path).name)
+    preferred = (path for kind in _PROJECTOR_TYPES for path in with_quant(projectors, kind))
+    return next(preferred, projectors[0] if projectors else None)
 
 
 def head_beside(model: str, paths: Collection[str], quant: str = "") -> str | None:
@@ -58,8 +71,7 @@ def _is_head_gguf(path: str) -> bool:
 
 def _bits(path: str) -> int:
     """Returns the first number in the last word of a file's name, such as the 4 of Q4_K_M, or else 0."""
-    stem = part["stem"] if (part := _PART.fullmatch(path)) else path.removesuffix(".gguf")
-    return int(match[1]) if (match := _BITS.search(stem)) else 0
+    return int(match[1]) if (match := _BITS.search(model_stem(path))) else 0
 
 
 def parts_of(path: str) -> list[str]:

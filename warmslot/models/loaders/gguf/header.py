@@ -4,6 +4,7 @@ gguf.GGUFReader keeps two numpy views for every string, which costs 9 s and 500 
 """
 
 import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,15 +44,15 @@ class GgufHeader:
 def read_header(path: Path) -> GgufHeader:
     refuse_placeholder(path)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return parse_header(data, len(data), path.resolve())
+        return parse_header(data, len(data), path.resolve(), os.fstat(file.fileno()).st_mtime_ns)
 
 
-def parse_header(start: bytes | mmap.mmap, file_bytes: int, path: Path) -> GgufHeader:
+def parse_header(start: bytes | mmap.mmap, file_bytes: int, path: Path, modified_ns: int = 0) -> GgufHeader:
     """`start` is the file, or as much of its beginning as is at hand."""
     if start[:4] != b"GGUF":
         raise StartupError(f"it is not a GGUF file: it starts with {start[:8]!r}")
     try:
-        header = _parse(_Cursor(start, position=4), path)
+        header = _parse(_Cursor(start, position=4), path, modified_ns)
     except (struct.error, OverflowError) as error:
         raise CutHeaderError("it is truncated or damaged: the GGUF header runs past the end of the file") from error
     if (needed := max((t.offset + t.nbytes for t in header.tensors.values()), default=0)) > file_bytes:
@@ -92,7 +93,7 @@ class _Cursor:
         return self.numbers(_NUMBER_TYPES[kind], count)
 
 
-def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
+def _parse(cursor: _Cursor, path: Path, modified_ns: int) -> GgufHeader:
     if (version := cursor.number("I")) not in _VERSIONS:
         raise StartupError(f"GGUF version {version} is not supported (supported: 2 and 3, little-endian)")
     tensor_count, key_count = cursor.numbers("Q", 2)
@@ -105,7 +106,7 @@ def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
         raise StartupError(f"it is damaged: general.alignment is {alignment!r}")
     start = cursor.position + -cursor.position % alignment
     tensors = {
-        name: StoredTensor(name, kind, shape, str(path), start + offset)
+        name: StoredTensor(name, kind, shape, str(path), start + offset, modified_ns=modified_ns)
         for name, (shape, kind, offset) in entries.items()
     }
     return GgufHeader(metadata, tensors)

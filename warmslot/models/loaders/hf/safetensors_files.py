@@ -87,9 +87,10 @@ def tensors_in(path: Path) -> list[StoredTensor]:
     except SafetensorError as error:
         raise StartupError(f"{path.name} is truncated or damaged: {error}") from error
     # The library gives no offsets, but has checked that the tensors fill the end of the file without gaps.
-    tensors, end, location = [], path.stat().st_size, str(path.resolve())
+    status = path.stat()
+    tensors, end, location = [], status.st_size, str(path.resolve())
     for name, kind, shape in reversed(entries):
         tensor = described_tensor(name, location, kind, shape)
         end -= tensor.nbytes
-        tensors.append(replace(tensor, offset=end))
+        tensors.append(replace(tensor, offset=end, modified_ns=status.st_mtime_ns))
     return tensors[::-1]

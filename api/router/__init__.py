@@ -1,0 +1,1 @@
+"""Keeps the models of a server loaded, asleep or unloaded, and finds the one that a request names."""
