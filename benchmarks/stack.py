@@ -65,7 +65,8 @@ def encoders(options: argparse.Namespace) -> Iterator[str]:
             for name, (count, words) in _LOADS.items():
                 body = {"input": _texts(count, words), "encoding_format": "base64"}
                 own, *peers = _in_turns(servers, lambda at: at.json("/v1/embeddings", body), options.repeats)  # noqa: B023
-                yield f"| {path.stem} | {name} | {count / own:.0f} | {count / min(peers):.0f} | {min(peers) / own:.2f} |"
+                peer_s = min(peers)
+                yield f"| {path.stem} | {name} | {count / own:.0f} | {count / peer_s:.0f} | {peer_s / own:.2f} |"
 
 
 def pauses(options: argparse.Namespace) -> Iterator[str]:
@@ -80,7 +81,8 @@ def pauses(options: argparse.Namespace) -> Iterator[str]:
                 answers_s, gaps_s, rates = zip(
                     *(_beside_a_stream(server.endpoint, body) for _ in range(options.repeats)), strict=True
                 )
-                yield f"| 2,048 texts of {words} words | {median(answers_s):.1f} | {max(gaps_s):.2f} | {median(rates):.0f} |"
+                figures = f"{median(answers_s):.1f} | {max(gaps_s):.2f} | {median(rates):.0f}"
+                yield f"| 2,048 texts of {words} words | {figures} |"
 
 
 def _beside_a_stream(endpoint: Endpoint, body: dict[str, Any]) -> tuple[float, float, float]:

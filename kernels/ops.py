@@ -101,6 +101,7 @@ class Matmul(Op):
     bias: Vector | None = None
     residual: bool = False
     adapters: tuple[LowRank, ...] = ()  # in the order of their first columns
+    may_round: bool = False  # a backend may round float weights, and `x`, about as finely as F16 does
 
 
 class ActAndMul(Op):

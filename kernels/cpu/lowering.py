@@ -17,6 +17,7 @@ from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
+from warmslot.kernels.cpu.matmul.words import add_word_matmul, takes_words
 from warmslot.kernels.cpu.moe.clusters import ClusterPhases
 from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
 from warmslot.kernels.cpu.recurrent import delta_net
@@ -36,7 +37,7 @@ def weight_stacks(op: ops.Op) -> Iterator[Stack]:
     """Yields the operation's weights. Neighbouring weights of one type are stacked, and multiplied as one."""
     if isinstance(op, ops.Embed) and op.table:
         yield (op.table,)
-    elif isinstance(op, ops.Matmul):
+    elif isinstance(op, ops.Matmul) and not takes_words(op):
         runs = groupby(op.weights, lambda weight: weight if weight.read_order else weight.type)
         yield from (tuple(stack) for _, stack in runs)
     elif isinstance(op, ops.Experts):
@@ -133,6 +134,8 @@ class Lowering:
     def _matmul(self, op: ops.Matmul) -> None:
         out, column, before = self.plan.array(op.out), 0, None
         counter, any_rows = self._counters(op.x)
+        if takes_words(op):
+            add_word_matmul(self.plan, op, self._counters(op.x))
         for stack in weight_stacks(op):
             panels = self._packed[stack]
             if not before or not can_share_input(before, panels):

@@ -170,7 +170,8 @@ class Graph:
         if any(bias is not None for bias in biases):
             pairs = zip(matrices, biases, strict=True)
             joined = np.concatenate([np.zeros(m.rows, np.float32) if bias is None else bias for m, bias in pairs])
-        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, self._adapters(widths)))
+        adapters, is_encoder = self._adapters(widths), bool(self.spec.encoder)
+        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, adapters, may_round=is_encoder))
         return out
 
     def project(self, name: str, x: Buffer, add_to: Buffer | None = None) -> Buffer:

@@ -22,7 +22,7 @@ Add = Callable[[Emitter, Value | None, Value, Value], Value]
 
 
 class Tuning(NamedTuple):
-    """How much work each kernel keeps in registers. None of these sizes affects a bit of any result."""
+    """How much work each kernel keeps in registers. No size affects a bit of any result."""
 
     float_tile: tuple[int, int]  # the rows and the vectors of a matmul's tile, with float weights
     integer_tile: tuple[int, int]  # the same with quantised weights
@@ -32,6 +32,7 @@ class Tuning(NamedTuple):
     strip_vectors: int  # in a strip of a delta-net's state
     outer_rows: int = 8  # in the tallest tile whose registers also hold the sums over its chunks
     row_vectors: int = 2  # in the tile of a matmul of one row, which also unpacks its weights in the registers
+    word_tile: tuple[int, int] | None = None  # the tile of `matmul/words.py`, where that is faster than floats
 
 
 class Interleaved(NamedTuple):

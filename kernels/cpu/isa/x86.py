@@ -40,8 +40,12 @@ def _look_up(lanes: int, e: Emitter, table: Sequence[int], codes: Value) -> Valu
 
 
 # With AVX-512, a Zen reads one stream faster than four.
-_WIDE = Tuning((8, 2), (6, 2), 1 if IS_ZEN else 4, attention_tile=(6, 4), code_tile=(6, 16), strip_vectors=4)
-_NARROW = Tuning((6, 1), (4, 1), streams=4, attention_tile=(6, 1), code_tile=(3, 8), strip_vectors=2, outer_rows=2)
+_WIDE = Tuning(
+    (8, 2), (6, 2), 1 if IS_ZEN else 4, attention_tile=(6, 4), code_tile=(6, 16), strip_vectors=4, word_tile=(12, 2)
+)
+_NARROW = Tuning(
+    (6, 1), (4, 1), streams=4, attention_tile=(6, 1), code_tile=(3, 8), strip_vectors=2, outer_rows=2, word_tile=(6, 1)
+)
 
 AVX2 = InstructionSet(
     "avx2",

@@ -264,6 +264,7 @@ def _adapters(size: Size) -> Iterator[tuple]:
 
 def _encoders(size: Size) -> Iterator[tuple]:
     yield "look-up, layer norm and exact GELU", encoders.rows, 96 if size == "tiny" else 4128
+    yield "a matmul that may round", encoders.rounded_matmul, *((32, 3) if size == "tiny" else (1536, 130))
     heads, length = (Heads(1, 1, 16, 2), 5) if size == "tiny" else (Heads(3, 1, 256, 100), 600)
     yield "a window in both directions", encoders.symmetric_window, heads, length
 

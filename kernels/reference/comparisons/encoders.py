@@ -8,8 +8,14 @@ from warmslot.kernels import ops
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.paging import pages_for
-from warmslot.kernels.reference.comparisons.backend import Backend, floats
-from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, room_for
+from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight
+from warmslot.kernels.reference.comparisons.operations import (
+    F16_TOLERANCE,
+    Heads,
+    attention_ops,
+    blank_batch,
+    room_for,
+)
 
 
 def rows(backend: Backend, width: int) -> None:
@@ -24,6 +30,20 @@ def rows(backend: Backend, width: int) -> None:
     with backend.references(op_list, room_for(4)) as pair:
         for out in looked_up, normed, activated:
             pair.compare([chunk], {x: values}, out, 1e-5)
+
+
+def rounded_matmul(backend: Backend, columns: int, count: int) -> None:
+    """One input is parallel to a row of the weights, which gives the largest sum. Another has a lone outlier."""
+    rng, x, out = np.random.default_rng(0), Buffer(columns), Buffer(72)
+    weights = random_weight(rng, "f16", 40, columns), random_weight(rng, "f16", 32, columns)
+    op, values = (
+        ops.Matmul(x, weights, out, floats(rng, 72), residual=True, may_round=True),
+        floats(rng, count, columns),
+    )
+    values[0], values[1], values[2] = weights[0].read()[0].view(np.float16), 0, values[2] / 1000
+    values[2, 5] = 1
+    with backend.references([op], room_for(count)) as pair:
+        pair.compare(blank_batch(count), {x: values, out: floats(rng, count, 72)}, out, F16_TOLERANCE)
 
 
 def symmetric_window(backend: Backend, heads: Heads, length: int) -> None:
