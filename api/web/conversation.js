@@ -1,7 +1,7 @@
 // Holds the turns and the reply that is being generated, and never touches the DOM.
 
 import { sleep } from "./dom.js";
-import { ServerError, call, events } from "./server.js";
+import { ServerError, call, events, ofModel } from "./server.js";
 import { load, save } from "./storage.js";
 
 const SAVE_INTERVAL_MS = 500;
@@ -142,7 +142,7 @@ export class Conversation {
     const reply = this.reply;
     try {
       const response = body
-        ? await call("v1/chat/completions", { body, headers: { "X-Conversation-Id": reply.id } })
+        ? await call(ofModel("v1/chat/completions", true), { body, headers: { "X-Conversation-Id": reply.id } })
         : await call(`v1/stream/${reply.id}?from=${reply.offset}`);
       for await (const { data, bytes } of events(response, signal)) {
         if (data === "[DONE]") return true;

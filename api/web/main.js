@@ -3,7 +3,7 @@
 import { startChat } from "./chat.js";
 import { byId, setText, sleep } from "./dom.js";
 import { showOverview } from "./live.js";
-import { ServerError, get, hasKey, setKey } from "./server.js";
+import { ServerError, chooseModel, chosenModel, get, hasKey, ofModel, setKey } from "./server.js";
 
 const POLL_MS = 1000;
 
@@ -17,24 +17,46 @@ function askForKey(problem) {
   return new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
 }
 
+/** Offers a router's models, and returns the `props` of the chosen one, or null while that is not loaded. */
+async function modelProps() {
+  const [models, select] = [(await get("models")).data, byId("models")];
+  const names = models.map(({ id }) => id);
+  if (!names.includes(chosenModel())) chooseModel((models.find(({ meta }) => meta) ?? models[0])?.id ?? "");
+  if (String(names) !== String([...select.options].map(({ value }) => value))) {
+    select.replaceChildren(...names.map((name) => new Option(name, name)));
+  }
+  [select.value, select.hidden] = [chosenModel(), false];
+  const { meta, status } = models.find(({ id }) => id === chosenModel()) ?? {};
+  if (meta) return get(ofModel("props"));
+  setText(byId("status"), status?.value === "loading" ? "Loading" : (status?.error ?? "Not loaded"));
+  return null;
+}
+
 async function connect() {
-  props = await get("props");
-  setText(byId("model"), props.model_alias);
-  byId("attach").hidden = !props.modalities.vision;
+  const found = await get("props");
+  props = found.role === "router" ? await modelProps() : found;
+  setText(byId("model"), found.model_alias ?? "");
+  byId("attach").hidden = !props?.modalities.vision;
   byId("change-key").hidden = !hasKey();
   await (chat ??= startChat());
 }
 
 async function refresh() {
   if (!props) await connect();
-  if (props.endpoint_slots) showOverview(await get("overview"));
+  if (!props) return (byId("panels").hidden = true);
+  const hasPanels = props.endpoint_slots;
+  if (hasPanels) showOverview(await get(ofModel("overview")));
   else await get("health");
   setText(byId("live-problem"), "The server was started with --no-slots, so it does not show what it is doing.");
-  [byId("panels").hidden, byId("live-problem").hidden] = [!props.endpoint_slots, props.endpoint_slots];
+  [byId("panels").hidden, byId("live-problem").hidden] = [!hasPanels, hasPanels];
   setText(byId("status"), "Ready");
 }
 
 byId("composer").onsubmit = (event) => event.preventDefault();
+byId("models").onchange = ({ target }) => {
+  chooseModel(target.value);
+  props = null;
+};
 byId("change-key").onclick = () => askForKey("");
 byId("key-dialog").querySelector("form").onsubmit = () => {
   setKey(byId("key").value.trim());

@@ -1,6 +1,7 @@
 // Calls the server. Paths are relative, so the page works below a reverse proxy's prefix.
 
 const KEY = "warmslot-key";
+const MODEL = "warmslot-model";
 
 export class ServerError extends Error {
   constructor({ code, message }) {
@@ -11,6 +12,15 @@ export class ServerError extends Error {
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
+
+export const chosenModel = () => sessionStorage.getItem(MODEL) ?? "";
+export const chooseModel = (name) => sessionStorage.setItem(MODEL, name);
+
+/** Names the chosen model to a router. Only a chat may load it, so that an open page takes no room. */
+export function ofModel(path, autoload = false) {
+  if (!chosenModel()) return path;
+  return `${path}?${new URLSearchParams({ model: chosenModel(), ...(autoload ? {} : { autoload }) })}`;
+}
 
 export async function call(path, { body, headers = {}, ...options } = {}) {
   if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;

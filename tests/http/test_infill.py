@@ -27,6 +27,17 @@ def test_a_real_model_fills_the_gap_by_both_routes(coder):
 
 
 @pytest.mark.slow
+def test_the_two_requests_of_llama_vim(coder):
+    shared = {"input_extra": [{"text": "import os\n" * 30, "time": [1, 2], "filename": "a.py"}], "t_max_prompt_ms": 500}
+    warming = {"input_prefix": "", "input_suffix": "", "prompt": "", "n_predict": 0, "samplers": [], "temperature": 0}
+    assert coder.json("/infill", shared | warming | {"t_max_predict_ms": 1, "response_fields": [""]}) == {}
+    sampling = {"samplers": ["top_k", "top_p", "infill"], "top_p": 0.9, "n_predict": 8, "n_indent": 4, "id_slot": 0}
+    answer = coder.json("/infill", shared | CODE | sampling)
+    assert "a + b" in answer["content"] and answer["timings"]["cache_n"] > 90
+    assert answer["generation_settings"]["min_p"] == 0.3
+
+
+@pytest.mark.slow
 def test_other_files_come_first_and_long_texts_are_cut_far_from_the_cursor(coder):
     extra = [{"filename": "a.py", "text": "far " * 2000 + "near <|fim_middle|>"}]
     body = {"input_prefix": "x = 1\n" * 500 + "last", "input_suffix": "first" + "\ny = 2" * 500, "input_extra": extra}

@@ -8,7 +8,8 @@ from playwright.sync_api import expect
 
 from tests.http.wire import wait_for_idle
 from tests.page.browsing import REPLY
-from tests.server import wait_until
+from tests.server import Server, wait_until
+from tests.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -173,3 +174,17 @@ def test_it_fits_a_phone_and_follows_dark_mode(page):
     reply(page)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     expect(button(page, "Send")).to_be_in_viewport()
+
+
+def test_a_routers_page_chats_with_the_chosen_model_and_loads_no_other(browser, tmp_path):
+    for seed, name in enumerate(["a", "b <i>&c"]):
+        write_tiny_model(tmp_path / name, seed=seed)
+    flags = ["--models-dir", tmp_path, "-n", 8, "--ignore-eos", "--api-prefix", "/llm"]
+    with Server(*flags, "--grammar", "root ::= [a-z]*") as router, browser.new_page() as page:
+        page.goto(router.url)
+        expect(page.get_by_role("status")).to_have_text("Not loaded")
+        page.get_by_label("Model").select_option("b <i>&c")
+        say(page, "Hi")
+        assert reply(page)
+        expect(page.locator("#requests li")).to_contain_text("8 generated")
+        assert [each["status"]["value"] for each in router.json("/models")["data"]] == ["unloaded", "loaded"]

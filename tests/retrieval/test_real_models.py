@@ -7,13 +7,18 @@ import msgspec
 import numpy as np
 import openai
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from tests.models.reference import reference_logits
 from tests.models.support import load
 from tests.retrieval.support import gguf_vocabulary
+from tests.scripted import write_chat_model
 from tests.server import Server
+from tests.tiny_models import write_tiny_model
+from warmslot.models.families.qwen3 import Qwen3
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
@@ -96,6 +101,22 @@ def test_each_kind_of_model_says_what_it_is_for(minilm, reranker):
     ]:
         status, answer = server.call(path, body)
         assert status == 501 and words in answer["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_decoder_reranks_by_its_answer_and_shares_the_query(tmp_path):
+    folder = write_chat_model(tmp_path / "model", 1024)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([tokenizers.AddedToken(word, single_word=True) for word in ("yes", "no")])
+    folder = write_tiny_model(tmp_path / "Tiny-Reranker", "qwen3", vocab_size=4224, context=1024)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Server("-m", folder, "-np", 1) as server:
+        results = server.json("/v1/rerank", {"query": QUERY, "documents": TEXTS[:2]})["results"]
+        assert server.json("/overview")["replicas"][0]["prefixes"] and len(results) == 2
+    for each in results:
+        tokens = tokenizer.encode(Qwen3.rerank_prompt.format(query=QUERY, document=TEXTS[each["index"]])).ids
+        logits = reference_logits(folder, tokens)[-1, [tokenizer.token_to_id("yes"), tokenizer.token_to_id("no")]]
+        assert each["relevance_score"] == pytest.approx(torch.tensor(logits).softmax(0)[0].item(), abs=2e-3)
 
 
 def test_reranking(reranker):

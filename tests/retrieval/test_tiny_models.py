@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from tests.engine.rig import make_request, prompt
 from tests.models.reference import TOLERANCES, error_of, reference_logits
@@ -52,6 +53,12 @@ def test_cross_encoders(tmp_path, family, is_gguf):
     path = write_encoder_gguf(folder, tmp_path / "model.gguf") if is_gguf else folder
     (found,) = pooled_by_engine(path, packed(INPUTS, "rank", second_tokens))
     assert load(path).pooling == "rank" and np.abs(found - expected).max() < TOLERANCES["f32"] < np.std(expected)
+
+
+def test_a_cross_encoder_that_lost_its_pooler_is_refused(tmp_path):
+    tensors = load_file(file := write_encoder(tmp_path, "bert", is_reranker=True) / "model.safetensors")
+    save_file({name: values for name, values in tensors.items() if "pooler" not in name}, file)
+    assert "lacks the pooler" in refusal(tmp_path)
 
 
 def test_a_decoder_ranks_by_its_yes_and_no(tmp_path):

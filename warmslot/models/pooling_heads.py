@@ -27,6 +27,11 @@ def split_heads(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> tuple[dict[st
         return chained(spec.hidden_size, [(weight, bias, activations[name]) for weight, bias, name in found if weight])
 
     has_classifier = f"{_CLASSIFIER}.weight" in rest
+    if has_classifier and spec.encoder and f"{_POOLER}.weight" not in rest:
+        raise StartupError(
+            "its classifier lacks the pooler before it, which llama.cpp's converter drops from BERT models, so its "
+            "scores would be wrong; serve the original safetensors"
+        )
     projection = layers(dict.fromkeys(_PROJECTIONS, ""))
     classifier = layers({_POOLER: "tanh", _CLASSIFIER: "" if spec.encoder else "sigmoid"})
     if has_classifier and not spec.encoder and (last := classifier[-1]).rows == 2:  # for "yes" and "no"
