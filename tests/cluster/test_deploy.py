@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import yaml
 from tests.cluster.ray_nodes import ROOT, Cluster, free_port
 from tests.cluster.timers import next_wake_up_s
 from tests.http.wire import post, response
+from tests.router.test_servers import check_swapping
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
 from warmslot.actors.ray_host.job import JOB_VARIABLE
@@ -160,6 +162,18 @@ def test_a_wrong_token_and_a_model_that_a_node_lacks_are_named(cluster, model):
     for server, cause in zip(servers, causes, strict=True):
         with pytest.raises(RuntimeError, match=f"warmslot: error: {cause}"), server:
             pass
+    wait_until(lambda: not cluster.actors())
+
+
+def test_a_routers_models_share_the_gpus_and_wake_warm(cluster, model, tmp_path):
+    shutil.copytree(model, tmp_path / "plain")
+    write_tiny_model(tmp_path / "hybrid", "qwen3_5")
+    flags = "--models-dir", tmp_path, "--models-max", 1, "--ray-address", cluster.address, "--replicas", 2
+    with Server(*flags, "-np", 1, "-c", 512, "-t", 1, env=cluster.variables) as server:
+        check_swapping(server)
+        assert len(cluster.worker.processes("ray::Device")) == 4
+        server.json("/models/unload", {"model": "plain"})
+        wait_until(lambda: len(cluster.worker.processes("ray::Device")) == 2)
     wait_until(lambda: not cluster.actors())
 
 

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from tests.doctor.conftest import ROOT
-from tests.server import Server
+from tests.server import Server, wait_until
 from warmslot.doctor import small_model
 from warmslot.engine.messages import Lease
 from warmslot.loading.builder import load_engine, plan_limits
@@ -146,6 +146,14 @@ def test_what_the_doctor_tunes_is_used_by_the_next_start_and_reported(
     settings = Settings.of(model=str(toy_model), device="cuda", context_tokens=64)
     chosen, _ = asyncio.run(choose_device(open_model(settings).weights, settings))
     assert dict(chosen.assigned.stages[0].choices).keys() == tuned
+
+
+def test_a_gpu_sleeps_and_wakes_warm(toy_model, simulated, cold):
+    flags = "-m", toy_model, "--device", "cuda", "-np", 1, "-c", 512, "-b", 4, "--sleep-idle-seconds", 1
+    with Server(*flags, env=simulated) as server:
+        complete(server, PROMPT, n_predict=1)
+        wait_until(lambda: server.json("/props")["is_sleeping"])
+        assert complete(server, PROMPT, cache_prompt=True) == (cold, len(PROMPT) - 1)
 
 
 def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import psutil
@@ -11,6 +12,8 @@ import pytest
 
 from tests.engine.rig import prompt
 from tests.http.wire import fresh_salt, sampled
+from tests.multimodal.models import write_vision_model
+from tests.multimodal.support import noise, url_of
 from tests.server import Server, wait_until
 from tests.tiny_models import write_gguf, write_tiny_model
 
@@ -26,8 +29,11 @@ def statuses(server):
 
 
 def actors(server, kind="DeviceActor"):
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    return [each for each in family if each.is_running() and kind in " ".join(each.cmdline())]
+    found = []
+    for each in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [each] * (kind in " ".join(each.cmdline()))
+    return found
 
 
 def check_swapping(server):
@@ -155,3 +161,21 @@ def test_an_idle_server_sleeps_and_wakes_warm_unless_its_files_have_changed(tmp_
         assert other != reply and not cached and "has changed since the server opened it" in "".join(server.log)
         sleep()
         assert server.stop() == 0
+
+
+def test_sleep_ends_the_other_stages_and_waking_brings_back_the_vision_encoder(tmp_path):
+    def stages():
+        return actors(server, "pipeline_worker")
+
+    def ask(width):
+        content = [{"type": "image_url", "image_url": {"url": url_of(noise(width, 32))}}]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "seed": 1, "logprobs": True}
+        warm, cold = (server.json("/v1/chat/completions", body | salt) for salt in ({}, fresh_salt()))
+        assert warm["choices"] == cold["choices"]
+        return warm["timings"]["prompt_n"]
+
+    flags = "--device", "cpu", "-sm", "layer", "-ts", "1,1", "-np", 1, "-t", 1, "--sleep-idle-seconds", 1
+    with Server("-m", write_vision_model(tmp_path, "smol"), *flags) as server:
+        assert ask(64) > 1 == len(stages())
+        wait_until(lambda: not stages())
+        assert ask(64) == 1 < ask(96) and "woke in" in "".join(server.log)
