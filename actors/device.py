@@ -76,6 +76,7 @@ class DeviceActor(Watched):
         slow_ray_timers()
         self._throttles = defaultdict[str, Throttle](Throttle)
         self._measuring_disk, self._disk_used_bytes = threading.Lock(), 0
+        self._sleeping = threading.Lock()  # held while it goes to sleep or wakes
         self._load_clock: int | None = None  # counts the CPU time of the thread that is loading
 
     @ray.method(concurrency_group="liveness")
@@ -207,15 +208,17 @@ class DeviceActor(Watched):
     @on_threads("answers")
     def sleep(self) -> None:
         engine, deadline = self._sleeper.engine, time.monotonic() + LEASE_TIMEOUT_S
-        while engine.has_open_lease and time.monotonic() < deadline:
-            time.sleep(0.005)
-        self._loop.call(engine.prepare_to_sleep).result()
-        self._loop.ask(Command(DeviceCommands.drain)).result().wait(SAVES_TIMEOUT_S)
-        self._as_long_step(self._sleeper.sleep)
+        with self._sleeping:
+            while engine.has_open_lease and time.monotonic() < deadline:
+                time.sleep(0.005)
+            self._loop.call(engine.prepare_to_sleep).result()
+            self._loop.ask(Command(DeviceCommands.drain)).result().wait(SAVES_TIMEOUT_S)
+            self._as_long_step(self._sleeper.sleep)
 
     @on_threads("answers")
     def wake(self, reserved_bytes: int, least_tokens: int) -> None:
-        self._as_long_step(lambda: self._sleeper.wake(self._channel.wake, reserved_bytes, least_tokens))
+        with self._sleeping:
+            self._as_long_step(lambda: self._sleeper.wake(self._channel.wake, reserved_bytes, least_tokens))
 
     @on_threads("answers")
     def memory_use(self) -> "MemoryUse":

@@ -310,4 +310,5 @@ class ModelListing(NamedTuple):
     arguments: tuple[str, ...] = ()  # its preset, as flags
     loads_on_startup: bool = False
     stop_timeout_s: int = 10  # how long its requests may go on after it is told to unload
+    source: Literal["preset", "models_dir"] = "preset"
     fault: str = ""  # why it cannot be loaded

@@ -58,8 +58,8 @@ class CompletionsWriter(OpenAIWriter):
 
     def logprobs(self, event: Event) -> dict[str, Any]:
         """Returns llama-server's `content` beside OpenAI's four lists. A prompt's first token has nulls in those."""
-        tokens = [*self._echoed(event), *event.tokens]
-        entries = self.probabilities(tokens)
+        tokens = [*(echoed := self._echoed(event)), *event.tokens]
+        entries = self.probabilities(echoed, spells_control_tokens=True) + self.probabilities(event.tokens)
         unscored = [self.app.model.tokenizer.decode([each.token]) for each in tokens[: len(tokens) - len(entries)]]
         return {
             "content": entries,

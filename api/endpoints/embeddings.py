@@ -71,7 +71,7 @@ def _tokenised(app: AppState, body: _Body) -> list[list[int]]:
         raise InvalidRequestError(f"invalid dimensions: the model's embeddings have only {width}")
     inputs, tokens = [], 0
     for index, part in enumerate(split_prompts(given, field, MAX_INPUTS)):
-        if not part:
+        if not part and not (part == "" and app.model.weights.spec.encoder):  # an encoder adds tokens of its own
             raise InvalidRequestError(f"invalid {field}: item {index} is empty")
         try:
             inputs.append(app.encoder.prompt(part, field))

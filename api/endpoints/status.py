@@ -23,7 +23,7 @@ async def health(models: ModelManager, ctx: RequestContext) -> None:
 
 async def props(models: ModelManager, ctx: RequestContext) -> None:
     if not models.is_router or ctx.http_request.query.get("model"):
-        await watching(_model_props)(models, ctx)
+        await watching(_model_props, loads=True)(models, ctx)
         return
     router = models.settings.router
     await ctx.send_json(

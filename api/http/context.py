@@ -68,7 +68,12 @@ class RequestContext:
     async def peek(self, body_type: Any) -> object:
         """Decodes some fields of the body, and keeps the body for `parse`."""
         data = self._peeked = await self.connection.read(MAX_BODY_BYTES)
-        return await self._workers.run(lambda: decode_body(data or b"{}", body_type), len(data))
+        self._may_stream = True
+        body = await self._workers.run(lambda: decode_body(data or b"{}", body_type), len(data))
+        self._may_stream, self._body_salt = bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
+        if self._is_abandoned and not self._may_stream:
+            raise ConnectionResetError
+        return body
 
     async def parse(
         self,

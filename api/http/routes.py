@@ -55,7 +55,9 @@ _ROUTES = {  # paths that share a route are separated by spaces
     "/v1/embeddings": Route({"POST": waking(embeddings.openai_embeddings)}),
     "/embedding /embeddings": Route({"POST": waking(embeddings.native_embeddings)}),
     "/v1/rerank /v1/reranking /rerank /reranking": Route({"POST": waking(rerank.rerank)}),
-    "/lora-adapters": Route({"GET": watching(adapters.list_adapters), "POST": watching(adapters.set_scales)}),
+    "/lora-adapters": Route(
+        {"GET": watching(adapters.list_adapters, loads=True), "POST": watching(adapters.set_scales, loads=True)}
+    ),
     "/v1/stream /v1/stream/{id:.+}": Route({"GET": streams.follow, "DELETE": streams.cancel}),
     "/v1/streams/lookup": Route({"POST": streams.lookup}),
     "/tokenize": Route({"POST": waking(tokens.tokenize)}),

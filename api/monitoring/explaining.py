@@ -19,6 +19,7 @@ _WORDS: dict[Reason, str] = {
     "date_changed": f"reuse stops at {{where}}: {_NEW_DATE}",
     "evicted": "reuse stops at {where}: the next {lost} tokens were cached once, and have been evicted",
     "no_checkpoint": "no checkpoint fits beyond {where}",
+    "no_scores": "the cache has no logprobs beyond {where}",
     "other_replica": "reuse stops at {where}: what follows was computed on replica {replica}, and not moved",
     "cancelled": "reuse stops at {where}: an earlier request was cancelled before what follows was cached",
     "shifted": "reuse stops at {where}: what follows had only shifted KV, which is not cached",

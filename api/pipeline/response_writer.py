@@ -94,15 +94,17 @@ class ResponseWriter(ABC):
         siblings = (self.choices[start : start + size] for start in range(0, len(self.choices), size))
         return [min(choices, key=lambda choice: choice.latest.cached_tokens) for choices in siblings]
 
-    def probabilities(self, tokens: Sequence[Sampled]) -> list[dict[str, Any]]:
+    def probabilities(self, tokens: Sequence[Sampled], spells_control_tokens: bool = False) -> list[dict[str, Any]]:
+        """A control token has no text in a reply, but it has in an echoed prompt."""
         return [
-            self._entry(token, logprob) | {self.top_key: [self._entry(*alternative) for alternative in top]}
+            self._entry(token, logprob, spells_control_tokens)
+            | {self.top_key: [self._entry(*alternative) for alternative in top]}
             for token, logprob, top, _ in tokens
             if logprob is not None
         ]
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        piece = self.app.model.tokenizer.piece(token, special=False)
+    def _entry(self, token: int, logprob: float, special: bool = False) -> dict[str, Any]:
+        piece = self.app.model.tokenizer.piece(token, special=special)
         entry = {"id": token, "token": piece.decode(errors="replace"), "bytes": tuple(piece)}
         entry["logprob"] = max(logprob, LEAST_LOGPROB)
         if self.body.post_sampling_probs:

@@ -7,6 +7,7 @@ import msgspec
 
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
+from warmslot.api.http.tenants import Salt
 from warmslot.api.router.manager import ModelManager
 from warmslot.api.router.served_model import ServedModel
 
@@ -16,25 +17,31 @@ ModelHandler = Callable[[AppState, RequestContext], Awaitable[None]]
 
 class NamedModel(msgspec.Struct):
     model: str | None = None
+    stream: bool | None = None
+    cache_salt: Salt | None = None
 
 
 def waking(handler: ModelHandler) -> Handler:
     """The model is loaded or woken for the request, and stays awake until it ends."""
 
     async def handle(models: ModelManager, ctx: RequestContext) -> None:
-        async with models.using(await _named(models, ctx), _may_load(models, ctx)) as app:
+        needs_body = models.is_router or (ctx.stream_id and not models.models[0].is_awake)
+        served = _named(models, ctx, body := await _peeked(ctx) if needs_body else NamedModel())
+        if body.stream and not served.is_awake:  # so that its client can resume or cancel it during the wait
+            await ctx.claim_stream_id(streamed=True)
+        async with models.using(served, _may_load(models, ctx)) as app:
             await handler(app, ctx)
 
     return handle
 
 
-def watching(handler: ModelHandler) -> Handler:
-    """The request neither wakes a sleeping model nor keeps one awake, so that monitoring lets it sleep."""
+def watching(handler: ModelHandler, loads: bool = False) -> Handler:
+    """The request neither wakes a sleeping model nor keeps one awake. A router loads one for it only with `loads`."""
 
     async def handle(models: ModelManager, ctx: RequestContext) -> None:
-        served = await _named(models, ctx)
+        served = _named(models, ctx, await _peeked(ctx) if models.is_router else NamedModel())
         if not (app := served.app):
-            async with models.using(served, _may_load(models, ctx)) as app:
+            async with models.using(served, _may_load(models, ctx) and (loads or not models.is_router)) as app:
                 pass
         await handler(app, ctx)
 
@@ -47,14 +54,17 @@ def is_set(ctx: RequestContext, name: str, default: bool = False) -> bool:
     return default if text is None else text.lower() not in ("", "0", "false")
 
 
-async def _named(models: ModelManager, ctx: RequestContext) -> ServedModel:
+async def _peeked(ctx: RequestContext) -> NamedModel:
+    """Some routes take a list, which names nothing."""
+    body = await ctx.peek(NamedModel | list[Any]) if ctx.http_request.method == "POST" else None
+    return body if isinstance(body, NamedModel) else NamedModel()
+
+
+def _named(models: ModelManager, ctx: RequestContext, body: NamedModel) -> ServedModel:
     """Without a router, any name stands for the only model."""
     if not models.is_router:
         return models.models[0]
-    name, body_type = ctx.http_request.query.get("model", ""), NamedModel | list[Any]
-    if not name and ctx.http_request.method == "POST":
-        name = getattr(await ctx.peek(body_type), "model", None) or ""
-    served = models.find(name)
+    served = models.find(ctx.http_request.query.get("model") or body.model or "")
     ctx.model_name = served.name
     return served
 

@@ -209,6 +209,7 @@ class ModelManager:
                     await self.until(lambda: not served.active)
             if served.app:
                 log.info("unloading %s", served.name)
+            served.adapters = None
             await served.close("the model was unloaded")
 
     async def _reload(self) -> None:
@@ -239,7 +240,7 @@ class ModelManager:
             for served in self.models:
                 idle_s = time.monotonic() - served.used_at_s
                 if served.is_awake and served.is_idle and 0 < served.listing.settings.router.sleep_idle_s <= idle_s:
-                    self._spawn(served.sleep(is_swapped_out=False))
+                    served.sleep(is_swapped_out=False)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         self._tasks.add(task := asyncio.create_task(work))

@@ -60,8 +60,7 @@ async def events(models: ModelManager, ctx: RequestContext) -> None:
     async with ctx.pinging(lambda: b":\n\n", models.settings.http.ping_interval_s):
         while ctx.http_request.method != "HEAD":
             (before, reloads_before), (now, reloads) = seen, (seen := current())
-            changes = [{"model": name, "event": "model_status", "data": now[name]} for name in now]
-            changes = [each for each, name in zip(changes, now, strict=True) if now[name] != before.get(name)]
+            changes = [_status_event(name, now[name], name in before) for name in now if now[name] != before.get(name)]
             changes += [{"model": name, "event": "model_remove"} for name in before if name not in now]
             changes += [{"model": "*", "event": "models_reload"}] if reloads != reloads_before else []
             await ctx.send_events(b"".join(map(sse, changes)))
@@ -74,6 +73,12 @@ async def _in_body(models: ModelManager, ctx: RequestContext) -> ServedModel:
     served = models.find(await ctx.parse(NamedModel, lambda body: body.model or ""))
     ctx.model_name = served.name
     return served
+
+
+def _status_event(name: str, data: dict[str, Any], is_change: bool) -> dict[str, Any]:
+    """llama-server announces the start of a load under one name, and all later changes under another."""
+    kind = "status_change" if is_change and data["status"] != "loading" else "model_status"
+    return {"model": name, "event": kind, "data": data}
 
 
 def _failure(served: ServedModel) -> dict[str, Any]:
@@ -105,6 +110,7 @@ def _entry(models: ModelManager, served: ServedModel) -> dict[str, Any]:
         "lifecycle": "active",
     }
     if models.is_router:
+        entry["source"] = served.listing.source
         entry["status"] = {"value": served.status, "args": ["warmslot", *served.listing.arguments]} | _failure(served)
     return entry | (_sizes(served.app) if served.app else {})
 

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from warmslot.actors.supervision.host import RayHost
 from warmslot.actors.supervision.runtime import Runtime
 from warmslot.api.app_state import AppState, SharedState
+from warmslot.api.pipeline.adapters import AdapterScales
 from warmslot.api.pipeline.constraints import check_flags
 from warmslot.api.pipeline.prompts import PromptEncoder
 from warmslot.api.pipeline.sampling import check_sampling
@@ -41,11 +42,13 @@ class ServedModel:
         self.active = self.waiting = 0  # the requests that it is serving, and those that wait for it
         self.evictors = 0  # the callers that are within `emptying`
         self.used_at_s = 0.0
+        self.adapters: AdapterScales | None = None  # the scales that clients have set outlast the actors
         self._shared, self._on_change = shared, on_change
         self._is_swapped_out = False
         self._runtime: Runtime | None = None
         self._opening: tuple[Settings, asyncio.Task[tuple[Model, Vocabulary]]] | None = None
         self._turn = asyncio.Lock()
+        self._sleeping: asyncio.Task[None] | None = None
 
     @property
     def name(self) -> str:
@@ -107,8 +110,8 @@ class ServedModel:
                 self.app = await self._start_actors(room, host)
             self.is_awake, self.failure, self.used_at_s = True, "", time.monotonic()
 
-    def sleep(self, is_swapped_out: bool) -> Coroutine[Any, Any, None]:
-        """The model must be idle. It takes no more requests from this call on, before the result is awaited."""
+    def sleep(self, is_swapped_out: bool) -> Awaitable[None]:
+        """The model must be idle, and takes no more requests. It falls asleep even if the caller is cancelled."""
 
         async def sleep() -> None:
             async with self._turn:
@@ -119,7 +122,8 @@ class ServedModel:
         log.info("%s goes to sleep %s", self.name, "to make room" if is_swapped_out else "as it is idle")
         self.is_awake, self._is_swapped_out = False, is_swapped_out
         self._on_change()
-        return sleep()
+        self._sleeping = asyncio.create_task(sleep())
+        return asyncio.shield(self._sleeping)
 
     async def close(self, cause: str = "the server is shutting down") -> None:
         """Ends the actors, whose open requests fail with that cause."""
@@ -157,6 +161,9 @@ class ServedModel:
         runtime = self._runtime = await Runtime.start(model.weights, limits, settings, vocabulary, True, host)
         settings = replace(settings, hardware=runtime.settings.hardware)
         app = AppState(settings, model, runtime.limits, runtime, self._shared)
+        if self.adapters and self.adapters.paths == app.adapters.paths:
+            app.adapters.scales = self.adapters.scales
+        self.adapters = app.adapters
         await log_start(app)
         release_garbage()
         return app

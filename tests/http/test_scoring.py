@@ -14,6 +14,15 @@ def test_echo_scores_the_prompt_for_the_official_client(client, smol):
     assert found.token_logprobs[0] is None and found.top_logprobs[0] is None
     assert all(2 <= len(top) <= 3 for top in found.top_logprobs[1:])
     assert TEXT[found.text_offset[-2] : found.text_offset[-1]] == found.tokens[-2] == " Paris"
+    (choice,) = client.completions.create(model="", prompt="a<|im_end|> b", max_tokens=0, echo=True, logprobs=0).choices
+    assert choice.logprobs.tokens == ["a", "<|im_end|>", " b"] and choice.logprobs.text_offset == [0, 1, 11]
+
+
+def test_a_miss_of_a_scored_prompt_is_not_taken_for_an_eviction(smol):
+    body, scored = {"max_tokens": 0} | fresh_salt(), {"echo": True, "logprobs": 0}
+    asked = [(" Paris", {}), (" Rome", scored), (" Oslo", scored)]
+    answers = [smol.json("/v1/completions", body | fields | {"prompt": f"{TEXT}{end}!"}) for end, fields in asked]
+    assert [each["cache_miss"]["reason"] for each in answers] == ["new", "no_scores", "differs"]
 
 
 def test_scores_are_the_same_as_generated_cold_and_warm(smol):

@@ -93,6 +93,11 @@ def test_a_text_that_is_too_long_gets_both_sizes(minilm):
     assert "input 1" in answer["error"]["message"] and "--ctx-size" not in answer["error"]["message"]
 
 
+def test_an_empty_text_has_the_vector_of_the_models_own_tokens(minilm):
+    assert np.array_equal(*vectors(minilm, ["", " "]))
+
+
+@pytest.mark.slow
 def test_each_kind_of_model_says_what_it_is_for(minilm, reranker):
     for server, path, body, words in [
         (minilm, "/completion", {"prompt": "a"}, "is an encoder"),

@@ -70,6 +70,18 @@ def test_the_cache_stays_within_the_budget_that_was_given(scratch, megabytes):
         assert 0.9 * (megabytes << 20) <= rig.engine.cache.ram_bytes <= megabytes << 20
 
 
+def test_sleeping_again_and_again_adds_at_most_one_pool_to_the_ram_tier(scratch):
+    with serving(settings := settings_of(scratch).updated(cache_ram_mb=1, context_tokens=1024)) as rig:
+        sleeper, cache = sleeper_of(rig, settings.updated(cache_ram_mb=None)), rig.engine.cache
+        for seed in range(5):
+            rig.serve(make_request(prompt(seed, 1000)))
+            sleeper.sleep()
+            sleeper.wake(lambda: None, 0, 0)
+        assert 1 << 20 < cache.ram_bytes <= (1 << 20) + 1024 * cache.token_bytes
+        with pytest.raises(RuntimeError, match="is awake"):
+            rig.engine.wake(cache.runner)
+
+
 def test_what_a_cancelled_request_sends_late_does_not_touch_a_sleeping_engine(scratch):
     with serving(settings := settings_of(scratch, "qwen3_5")) as rig:
         rig.begin(0, request := make_request(prompt(0, 300), 50))

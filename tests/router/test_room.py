@@ -18,6 +18,8 @@ CACHE_BYTES = 10
 
 
 class Machine:
+    sleep_s = 0.001
+
     def __init__(self, sizes):
         self.sizes, self.runtimes, self.starts = sizes, [], []
 
@@ -45,10 +47,11 @@ class StandInRuntime:
         self.use = MemoryUse(host_bytes=machine.sizes[name])
 
     async def sleep(self):
-        await asyncio.sleep(0.001)
+        await asyncio.sleep(self.machine.sleep_s)
         self.use = MemoryUse(cache_bytes=CACHE_BYTES)
 
     async def wake(self, *room):
+        assert self.use.cache_bytes, "it is not asleep yet"
         self.machine.require(self.name)
         self.use = MemoryUse(host_bytes=self.machine.sizes[self.name])
 
@@ -177,6 +180,17 @@ async def test_unloading_waits_for_open_requests_and_fails_those_that_wait_for_a
         assert it.status() == "a:loaded"
     await unloading
     assert not it.runtimes
+
+
+async def test_a_model_falls_asleep_before_it_wakes_although_the_load_that_asked_is_cancelled(machine):
+    it = await machine(1, a=1, b=1)
+    await it.use("a")
+    it.sleep_s = 0.1
+    it.models.load(it.models.find("b"))
+    await pause()
+    await it.models.unload(it.models.find("b"))
+    await it.use("a")
+    assert it.status() == "a:loaded" and it.starts == ["a"]
 
 
 async def test_a_lost_model_is_loaded_anew_by_the_next_request(machine):

@@ -10,8 +10,9 @@ import openai
 import psutil
 import pytest
 
+from tests.adapters.support import write_peft
 from tests.engine.rig import prompt
-from tests.http.wire import fresh_salt, sampled
+from tests.http.wire import fresh_salt, post, response, sampled
 from tests.multimodal.models import write_vision_model
 from tests.multimodal.support import noise, url_of
 from tests.server import Server, wait_until
@@ -71,6 +72,7 @@ def test_a_router_starts_with_nothing_loaded_and_names_its_models(router):
         status, answer = router.call("/v1/chat/completions", body)
         assert status == code and answer["error"]["message"].endswith("this server has broken, hybrid, plain")
     assert router.call("/completion?autoload=false", asking("plain", [5]))[0] == 400
+    assert router.call("/metrics?model=plain")[0] == 400 and not actors(router)
     assert router.call("/v1/responses/resp_1")[0] == router.call("/v1/stream/gone")[0] == 404
 
 
@@ -93,6 +95,23 @@ def test_clients_of_both_models_at_once_get_their_lone_replies(router):
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda body: sampled(router, body)[0], bodies))
     assert replies == [sampled(router, body | fresh_salt())[0] for body in bodies]
+
+
+def test_a_stream_can_be_resumed_or_cancelled_while_its_model_waits_for_room(router):
+    def begin(name, model, **fields):
+        body = asking(model, [5], stream=True, n_predict=5, cache_salt="salt") | fields
+        connection = post(router, "/completion", body, 4096, {"X-Conversation-Id": name})
+        wait_until(lambda: router.json("/v1/streams/lookup", {"conversation_ids": [name], "cache_salt": "salt"}))
+        return connection
+
+    with begin("busy", "plain", n_predict=-1, n_probs=100):
+        wait_until(lambda: statuses(router)["plain"] == "loaded")
+        begin("kept", "hybrid").close()
+        with begin("cancelled", "hybrid") as cancelled:
+            assert router.status("/v1/stream/cancelled?cache_salt=salt", "DELETE", {}) == 204
+            assert response(cancelled).status == 410
+        assert router.status("/v1/stream/busy?cache_salt=salt", "DELETE", {}) == 204
+    assert '"tokens_predicted":5' in router.text("/v1/stream/kept?cache_salt=salt")
 
 
 def test_the_official_client_lists_models_and_continues_a_response_on_another(router):
@@ -131,6 +150,7 @@ def test_loading_unloading_and_reloading_are_reported_as_events(router, folder):
     reader.join(10)
     own = [each.get("data", {}).get("status", each["event"]) for each in events if each["model"] == "new"]
     assert own == ["unloaded", "loading", "loaded", "unloaded", "model_remove"]
+    assert {"model": "new", "event": "status_change", "data": {"status": "loaded"}} in events
     assert {"model": "*", "event": "models_reload"} in events
 
 
@@ -147,7 +167,9 @@ def test_an_idle_server_sleeps_and_wakes_warm_unless_its_files_have_changed(tmp_
         assert server.json("/v1/models")["data"][0]["meta"] and server.json("/props")["is_sleeping"]
 
     model, body = write_tiny_model(tmp_path / "model"), asking("any", prompt(0, 200))
-    with Server("-m", model, "--sleep-idle-seconds", 1, "-np", 1, "-t", 1) as server:
+    adapter = write_peft(model, tmp_path / "adapter")
+    with Server("-m", model, "--lora", adapter, "--sleep-idle-seconds", 1, "-np", 1, "-t", 1) as server:
+        server.json("/lora-adapters", [{"id": 0, "scale": 0.5}])
         reply, _ = sampled(server, body)
         sleep()
         assert sampled(server, body) == (reply, 199) and not server.json("/props")["is_sleeping"]

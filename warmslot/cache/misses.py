@@ -21,6 +21,7 @@ Reason = Literal[
     "date_changed",
     "evicted",
     "no_checkpoint",
+    "no_scores",
     "other_replica",
     "cancelled",
     "shifted",
@@ -112,12 +113,14 @@ def find_miss(
     shared = min(earlier.shared_tokens, last)
     if not request.cache_prompt:
         return Miss("disabled", 0)
+    if is_scored := request.prompt_logprobs is not None:  # the last shared token is computed for the next one's score
+        cached += cached + 1 == shared
     has_parted = shared < min(last, len(earlier.packed) // TOKEN_BYTES) and (cached <= shared or read.is_approximate)
     parting, outcome = shared if has_parted else None, earlier.outcome
     if read.recompute_reason:
         return Miss("no_checkpoint", cached, parting)
     if cached + slack_tokens < shared:
-        lost: Reason = "other_replica" if is_elsewhere else "evicted"
+        lost: Reason = "no_scores" if is_scored else "other_replica" if is_elsewhere else "evicted"
         return Miss(outcome.beyond if cached + slack_tokens >= outcome.kept_tokens else lost, cached, parting)
     if cached < shared == last:
         return Miss("no_checkpoint", cached)

@@ -286,6 +286,8 @@ class Engine:
 
     def wake(self, runner: ModelRunner, encoder_cache: EncoderCache | None = None) -> None:
         """Takes a runner that was built like the first. Pages come back from RAM as requests need them."""
+        if not self.is_asleep:  # its pages would lie in the old runner's pool
+            raise RuntimeError("an engine that is awake cannot take another runner")
         self.cache.runner = self._overlap.runner = runner
         self.is_asleep, self._is_admitting, self._encoder_cache = False, True, encoder_cache
 

@@ -30,10 +30,11 @@ def read_listings(settings: Settings, arguments: Sequence[str], environment: Map
     for name in sorted(found | presets):
         layers = [dict(for_all), found.get(name, {"hf-repo": name}), presets.get(name, {})]
         try:
-            listings.append(_listing(name, layers, arguments, environment))
+            listing = _listing(name, layers, arguments, environment)
         except (StartupError, ValueError) as error:
             log.warning("the preset of %s is wrong: %s", name, error)
-            listings.append(ModelListing(name, settings.updated(aliases=()), fault=f"its preset is wrong: {error}"))
+            listing = ModelListing(name, settings.updated(aliases=()), fault=f"its preset is wrong: {error}")
+        listings.append(listing._replace(source="models_dir" if name in found else "preset"))
     return listings
 
 

@@ -72,7 +72,7 @@ class Checkpoints:
         """`states` are the numbers of the copies. Those below them are the slots' own."""
         self.copies_per_slot = len(states) // states.start
         self.settings = settings
-        self.ram_bytes = 0
+        self._given_ram_bytes, self.ram_bytes = settings.ram_bytes, 0
         self.clock = 0  # counts the checkpoints that have become lasting
         self._cache = cache
         self._regions = regions
@@ -131,9 +131,14 @@ class Checkpoints:
         return heapq.heappop(self._free)
 
     def empty_device(self, room_bytes: int) -> None:
-        """Moves the lasting checkpoints to RAM, whose limit may grow by `room_bytes`. No sequence may hold one."""
-        limit = self.settings.ram_bytes
-        self.settings = self.settings._replace(ram_bytes=max(limit, self.ram_bytes + room_bytes))
+        """Moves the lasting checkpoints to RAM, as `PageCache.empty_pool` moves pages. No sequence may hold one."""
+        limit, sizes = (
+            self._given_ram_bytes,
+            (self.settings.kv.state_blob_bytes(each.position) for each in self._on_device),
+        )
+        self.settings = self.settings._replace(
+            ram_bytes=max(limit, min(self.ram_bytes + room_bytes, limit + sum(sizes)))
+        )
         while self._on_device:
             self._evict(next(iter(self._on_device)))
         self.settings = self.settings._replace(ram_bytes=max(limit, self.ram_bytes))

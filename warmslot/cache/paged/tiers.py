@@ -57,7 +57,7 @@ class PageCache:
         self.tree = PrefixTree()
         ram_pages = (ram_bytes or 0) // (PAGE_TOKENS * token_bytes)
         self.ram_limit_bytes = ram_bytes if ram_pages or ram_bytes is None else 0
-        self.ram_bytes = 0
+        self._given_ram_bytes, self.ram_bytes = self.ram_limit_bytes, 0
         self.device_pages = 0
         self.held_pages = 0  # the sealed pages that a region lists
         self.before_loss: Callable[[PageNode], None] = lambda _: None
@@ -174,9 +174,13 @@ class PageCache:
         return True
 
     def empty_pool(self, room_bytes: int) -> None:
-        """Moves every page to RAM, whose limit may grow by `room_bytes`. No region may hold one."""
-        if (limit := self.ram_limit_bytes) is not None:
-            self.ram_limit_bytes = max(limit, self.ram_bytes + room_bytes)
+        """Moves every page to RAM, which may take `room_bytes` more. No region may hold a page.
+
+        The tier's limit rises to what it then holds, and is never more than one pool above the one that it was given.
+        """
+        if (limit := self._given_ram_bytes) is not None:
+            pool_bytes = self.pool.size * PAGE_TOKENS * self.token_bytes
+            self.ram_limit_bytes = max(limit, min(self.ram_bytes + room_bytes, limit + pool_bytes))
         while self.evict():
             pass
         for node in self.tree:
