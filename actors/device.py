@@ -156,6 +156,7 @@ class DeviceActor(Watched):
         own_clock, self._load_clock = self._load_clock, early.clock
         runner = early.runner.result()
         self._load_clock = own_clock
+        del early.runner  # the frame that began the load lives on, and would keep the weights during sleep
         return runner
 
     @on_threads("steps")

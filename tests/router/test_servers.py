@@ -12,7 +12,7 @@ import pytest
 
 from tests.adapters.support import write_peft
 from tests.engine.rig import prompt
-from tests.http.wire import fresh_salt, post, response, sampled
+from tests.http.wire import SMOL, fresh_salt, post, response, sampled
 from tests.multimodal.models import write_vision_model
 from tests.multimodal.support import noise, url_of
 from tests.server import Server, wait_until
@@ -183,6 +183,16 @@ def test_an_idle_server_sleeps_and_wakes_warm_unless_its_files_have_changed(tmp_
         assert other != reply and not cached and "has changed since the server opened it" in "".join(server.log)
         sleep()
         assert server.stop() == 0
+
+
+def test_sleep_gives_the_weights_back_to_the_system_each_time():
+    with Server("-m", SMOL, "--sleep-idle-seconds", 2, "-np", 1, "-c", 512) as server:
+        (device,), weight_bytes = actors(server), server.json("/v1/models")["data"][0]["meta"]["size"]
+        server.json("/completion", asking("", [5], n_predict=1))
+        limit_bytes = device.memory_info().rss - 0.8 * weight_bytes
+        for _ in range(2):
+            wait_until(lambda: device.memory_info().rss < limit_bytes, 30)
+            server.json("/completion", asking("", [5], n_predict=1))
 
 
 def test_sleep_ends_the_other_stages_and_waking_brings_back_the_vision_encoder(tmp_path):
