@@ -62,7 +62,7 @@ def test_a_killed_batch_goes_on_with_no_result_lost_or_doubled(model, server, tm
     target.write_bytes(whole[:-20])  # as if in mid-write
 
     finished = warmslot(*command)
-    assert finished.returncode == 0 and "65/65" in finished.stderr and "of which 4 failed" in finished.stderr
+    assert finished.returncode == 0 and "100% of 65 lines" in finished.stderr and "of which 4 failed" in finished.stderr
     results = results_in(target)
     faults = {each["error"]["line"]: each["error"]["message"] for each in results if each["error"]}
     assert len({each["id"] for each in results}) == len(results) == 65 and faults.keys() == {2, 4, 5, 6}

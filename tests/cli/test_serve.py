@@ -45,7 +45,7 @@ def test_flags_and_variables_reach_the_running_server(server):
 
 def test_a_bad_command_or_flag_is_one_line():
     assert "'sevre'" in error_line("sevre")
-    assert "--lora" in error_line("serve", "--lora", "adapter.gguf")
+    assert "--control-vector" in error_line("serve", "--control-vector", "vector.gguf")
 
 
 def test_a_missing_model_is_one_line(tmp_path):

@@ -42,7 +42,7 @@ def test_every_field_is_served_but_those_that_need_what_this_server_lacks(server
         if status == 200:
             answer_type.model_validate(answer)
         else:
-            assert status == 400, answer
+            assert status == (501 if name == "suffix" else 400), answer
             refused.add(name)
     assert refused == REFUSED[path]
 

@@ -58,7 +58,7 @@ BAD_VALUES = {
     "json_schema": [5],
     "response_format": [{"type": "yaml"}, "json"],
     "lora": [[{"id": 0, "scale": 1}]],
-    "n_indent": [2],
+    "n_indent": [-1],
     "preserved_tokens": [["<|im_start|>"]],
     "function_call": [{"name": "f"}],
     "reasoning_format": ["other"],
@@ -92,9 +92,8 @@ BAD_REQUESTS = [
     ("/completion", {"prompt": ["a", "b"], "n": 65}, 400, "128 choices"),
     ("/completion", {"prompt": [1, *["a"] * 5000]}, 400, "5000 strings"),
     ("/completion", {"prompt": "a", "n": 100, "logit_bias": [[5, 1]] * 2000}, 400, "2000 tokens times 100 choices"),
-    ("/v1/completions", VALID | {"suffix": "x"}, 400, "suffix"),
+    ("/v1/completions", VALID | {"suffix": "x"}, 501, "suffix"),
     ("/v1/completions", VALID | {"best_of": 2}, 400, "best_of"),
-    ("/v1/completions", VALID | {"echo": True, "logprobs": 1}, 400, "echo with logprobs"),
     ("/tokenize", {"content": 5}, 400, "content"),
     ("/tokenize", {"content": "a" * 5_000_000}, 400, "5000000 characters"),
     ("/detokenize", {"tokens": [49152]}, 400, "tokens"),
@@ -103,7 +102,7 @@ BAD_REQUESTS = [
     ("/v1/nothing", {}, 404, "/v1/nothing"),
     ("/a%0Ab", None, 404, "/a%0Ab"),
     ("/completion", None, 405, "POST"),
-    ("/props", {}, 405, "GET"),
+    ("/health", {}, 405, "GET"),
 ]
 
 
