@@ -24,6 +24,10 @@ Source = Literal["slot", "shared", "ram", "disk", "replica"]
 SOURCES: tuple[Source, ...] = get_args(Source)
 """These say where cached tokens came from. "shared" means the device, from a sequence other than the slot's last."""
 
+TimePart = Literal["preparing", "waking", "queue", "restoring", "images", "prefill", "others", "preemption"]
+TIME_PARTS: tuple[TimePart, ...] = get_args(TimePart)
+"""These say what the time to first token was spent on."""
+
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
 """With "rank", the one number of a reranker's classifier takes the place of an embedding."""
 
@@ -213,3 +217,4 @@ class EngineOutput(NamedTuple):
     losses: int = 0  # how often it lost its slot, device or scheduler; the front end fills this in
     exact_tokens: int = 0  # the tokens that precede the shifted KV, if there is any
     scores: bytes = b""  # the prompt's logprobs, as `cache/scores.py` has them, once it has been read
+    time_parts_ms: tuple[float, ...] = ()  # by TIME_PARTS, as the slot and the device saw them; with the first token

@@ -46,6 +46,8 @@ class RequestContext:
         self.summary = ""  # for the log line; never the user's text
         self.failure: Callable[[ApiError], bytes] = lambda error: sse(error.body())  # ends a stream that has begun
         self.interruption: ApiError | None = None
+        self.on_error: Callable[[ApiError], None] | None = None  # lists the error among the recent requests
+        self.waking_s = 0.0  # how long it waited for its model
         self._workers = workers
         self._deadline: asyncio.Timeout | None = None
         self._body_salt: str | None = None
@@ -89,12 +91,13 @@ class RequestContext:
         """
         data, self._peeked = self._peeked or await self.connection.read(MAX_BODY_BYTES) or absent, None
 
-        def work() -> tuple[Result, bool, str | None]:
+        def work() -> tuple[Result, bool]:
             body = decode_body(data, body_type)
-            return interpret(body), bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
+            self._body_salt = getattr(body, "cache_salt", None)
+            return interpret(body), bool(getattr(body, "stream", False))
 
         self._may_stream = True
-        result, self._may_stream, self._body_salt = await self._workers.run(work, len(data), may_block)
+        result, self._may_stream = await self._workers.run(work, len(data), may_block)
         if self._is_abandoned and not self._may_stream:
             raise ConnectionResetError
         return result
@@ -128,6 +131,8 @@ class RequestContext:
 
     async def send_error(self, error: ApiError, form: ErrorForm) -> None:
         connection, buffer = self.connection, self._buffer
+        if self.on_error:
+            self.on_error(error)
         if buffer:
             has_begun = buffer.total_bytes > 0
             buffer.append(self._unsent + self.failure(error))
@@ -185,6 +190,7 @@ class RequestContext:
 
     def finish(self) -> None:
         """Closes the replay buffer, if there is one. Call it however the handler has ended."""
+        self.on_error = None  # it refers to this context
         if self._stream_key and self._buffer:
             self.streams.finish(self._stream_key, self._buffer)
 

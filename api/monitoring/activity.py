@@ -4,6 +4,8 @@ import time
 from collections import deque
 from typing import Any
 
+from warmslot.api.http.errors import ApiError
+
 MAX_REQUESTS = 50
 HISTORY_S = 120
 
@@ -12,6 +14,12 @@ class Activity:
     def __init__(self) -> None:
         self.requests: deque[dict[str, Any]] = deque(maxlen=MAX_REQUESTS)  # newest first; open ones change in place
         self._seconds: deque[list[int]] = deque(maxlen=HISTORY_S + 1)  # [second, computed tokens, generated tokens]
+
+    def add_refusal(self, route: str, error: ApiError) -> None:
+        """Lists a request that ended with an error before it was submitted."""
+        state = "failed" if error.status == 500 else "refused"
+        row = {"time": time.time(), "state": state, "route": route, "generated_tokens": 0}
+        self.requests.appendleft(row | {"error": without_text(error)})
 
     def count(self, computed_tokens: int, generated_tokens: int) -> None:
         now = int(time.monotonic())
@@ -25,3 +33,8 @@ class Activity:
         now, counts = int(time.monotonic()), {second: tokens for second, *tokens in self._seconds}
         computed, generated = zip(*(counts.get(second, (0, 0)) for second in range(now - HISTORY_S, now)), strict=True)
         return {"computed": list(computed), "generated": list(generated)}
+
+
+def without_text(error: ApiError) -> dict[str, Any]:
+    """Returns an error's code, type and sizes. Its message may quote the request."""
+    return {name: value for name, value in error.body()["error"].items() if name != "message"}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from warmslot.api.monitoring.first_token import split_in_words
 from warmslot.cache.hashes import TOKEN_BYTES, unpack
 from warmslot.cache.misses import ClosestSequence, Miss, Reason
 from warmslot.chat.token_origin import TokenOrigin
@@ -52,7 +53,8 @@ def _located(token: int, origin: TokenOrigin | None) -> tuple[dict[str, Any], st
 
 def in_words(fields: dict[str, Any]) -> str:
     sources = ", ".join(f"{tokens} {source}" for source, tokens in fields["cache_sources"].items() if tokens)
-    return f"{f'hits: {sources}; ' if sources else ''}{fields['cache_miss']['explanation']}"
+    notes = sources and f"hits: {sources}", fields["cache_miss"]["explanation"]
+    return "; ".join(filter(None, [*notes, split_in_words(fields["time_to_first_token"])]))
 
 
 def excerpts(prompt: Sequence[int], miss: Miss, earlier: ClosestSequence, tokenizer: Tokenizer) -> dict[str, str]:

@@ -7,7 +7,10 @@ from types import NoneType
 from typing import Any, Self
 
 from warmslot.api.http.context import RequestContext
+from warmslot.api.http.errors import ApiError
+from warmslot.api.monitoring.activity import without_text
 from warmslot.api.monitoring.explaining import cache_fields, excerpts
+from warmslot.api.monitoring.first_token import time_to_first_token
 from warmslot.api.pipeline.chats import ChatRequest
 from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.request import GenerationRequest
@@ -62,6 +65,11 @@ class RequestTrace:
         self._trace("received", **details, stream=bool(request.body.stream))
         self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0} | details
         self._activity.requests.appendleft(self._row)
+        self._submitted_ms, self._waking_ms = self._elapsed_ms(), ctx.waking_s * 1000
+        ctx.on_error = self._note_error
+
+    def note_submission(self) -> None:
+        self._submitted_ms = self._elapsed_ms()
 
     async def check_date(self) -> None:
         """Finds out whether less of the prompt would be new if the template had written an earlier day's date.
@@ -113,6 +121,10 @@ class RequestTrace:
         self._app.metrics.count_request(self._row.get("replica"), outcome)
         self._trace("ended", outcome=outcome, elapsed_ms=self._elapsed_ms())
 
+    def _note_error(self, error: ApiError) -> None:
+        if self._row["state"] != "cancelled":
+            self._row["error"] = without_text(error)
+
     def _trace_start_or_resumption(self, choice: Choice, seen: EngineOutput | None) -> None:
         output = choice.latest
         where = {"slot": output.slot_id, "replica": self._replica(output)}
@@ -135,6 +147,8 @@ class RequestTrace:
         if self._has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
             miss = miss._replace(reason="date_changed")
         fields = choice.cache_fields = cache_fields(read, miss, record.earlier, self._origin_of)
+        split = time_to_first_token(elapsed_ms, self._submitted_ms, self._waking_ms, read.time_parts_ms)
+        fields["time_to_first_token"] = split
         app.metrics.of(replica).ttft.observe(elapsed_ms / 1000)
         if (prompt := choice.index // self._request.body.choices_per_prompt) not in self._counted_prompts:
             self._counted_prompts.add(prompt)  # to its other choices, what this one has computed looks cached

@@ -65,6 +65,7 @@ async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext
     ping_interval_s = app.settings.http.ping_interval_s if is_streamed else 0
     with RequestTrace(writer.request, writer.choices, ctx) as trace:
         await trace.check_date()
+        trace.note_submission()
         # A ping sends the headers, so pings begin only once the scheduler has accepted the requests.
         async with app.runtime.generate(requests) as outputs, ctx.pinging(writer.ping, ping_interval_s):
             await _stream(outputs, writer, ctx, trace)

@@ -1,15 +1,20 @@
 """Turns the handler of one model into that of a route, which first finds the model that the request names."""
 
+import contextlib
+import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
+from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.router.manager import ModelManager
 from warmslot.api.router.served_model import ServedModel
+from warmslot.errors import InvalidRequestError
 
 Handler = Callable[[ModelManager, RequestContext], Awaitable[None]]
 ModelHandler = Callable[[AppState, RequestContext], Awaitable[None]]
@@ -27,9 +32,12 @@ def waking(handler: ModelHandler) -> Handler:
     async def handle(models: ModelManager, ctx: RequestContext) -> None:
         needs_body = models.is_router or (ctx.stream_id and not models.models[0].is_awake)
         served = _named(models, ctx, body := await _peeked(ctx) if needs_body else NamedModel())
+        ctx.on_error = partial(_list_refusal, served, ctx)
         if body.stream and not served.is_awake:  # so that its client can resume or cancel it during the wait
             await ctx.claim_stream_id(streamed=True)
+        asked_at = time.perf_counter()
         async with models.using(served, _may_load(models, ctx)) as app:
+            ctx.waking_s = time.perf_counter() - asked_at
             await handler(app, ctx)
 
     return handle
@@ -52,6 +60,12 @@ def is_set(ctx: RequestContext, name: str, default: bool = False) -> bool:
     """Reads a switch in the query."""
     text = ctx.http_request.query.get(name)
     return default if text is None else text.lower() not in ("", "0", "false")
+
+
+def _list_refusal(served: ServedModel, ctx: RequestContext, error: ApiError) -> None:
+    with contextlib.suppress(ApiError, InvalidRequestError):  # a request with a bad salt has no tenant
+        if served.app:
+            served.app.activity_of(ctx.tenant()).add_refusal(ctx.http_request.path[:100], error)
 
 
 async def _peeked(ctx: RequestContext) -> NamedModel:

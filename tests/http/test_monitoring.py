@@ -93,7 +93,8 @@ def test_an_edit_is_named_in_the_answer_and_the_log_and_quoted_in_the_trace_alon
     assert miss["explanation"].endswith(f"at token {answer['timings']['cache_n']} (token 3 of {message})")
 
     request_id = answer["id"].replace("-", "_").partition("_")[2]
-    wait_for_log(cramped, f"{miss['explanation']}; id {request_id}", log_start)
+    wait_for_log(cramped, f"{miss['explanation']}; {answer['time_to_first_token']['explanation']}", log_start)
+    wait_for_log(cramped, f"; id {request_id}", log_start)
     assert not any(word in line for line in cramped.log[log_start:] for word in ("zebra", "volcano", "teacher"))
     events = [event for event in map(json.loads, trace_file.read_text().splitlines()) if event["request"] == request_id]
     assert [event["event"] for event in events] == ["received", "started", "prompt_read", "reply", "ended"]

@@ -20,6 +20,7 @@ def test_every_sampling_setting_is_a_request_field():
 def test_completion(smol):
     answer = smol.json("/completion", COUNTING | {"return_tokens": True, "id_slot": 6, "cache_prompt": False})
     settings, timings = answer.pop("generation_settings"), answer.pop("timings")
+    assert answer.pop("time_to_first_token")["ms"] >= timings["prompt_ms"]
     assert answer.pop("cache_miss")["reason"] == "disabled" and not any(answer.pop("cache_sources").values())
     assert answer == {
         "index": 0,

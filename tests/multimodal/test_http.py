@@ -66,6 +66,12 @@ def test_the_server_says_that_it_sees(server):
     assert "multimodal" in server.json("/v1/models")["models"][0]["capabilities"]
 
 
+def test_only_a_new_image_costs_time_to_encode(server):
+    question = message(noise(64, 64, 77), "What is it?")
+    first, again = (chat(server, question)["time_to_first_token"]["parts"]["images"] for _ in range(2))
+    assert first > 0 == again
+
+
 def test_the_dialects_agree(server):
     asked = message("hello", A, "the", "story", B)
     prompt, expected = rendered(server, asked), chat(server, asked)

@@ -1,7 +1,9 @@
 """Continuous batching with chunked prefill: chooses what the next step computes, after taking what is cached."""
 
+import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmslot.cache.paged.region import Region
@@ -39,8 +41,9 @@ def schedule_batch(
     """
     behind = [seq for seq in seqs if not seq.tokens_in_flight and _may_skip(seq) and not seq.waits_for_receiver]
     for seq in behind:
-        seq.state.resume(seq.cache_limit)
-        adopt_pages(seq)
+        with _restoring(seq):
+            seq.state.resume(seq.cache_limit)
+            adopt_pages(seq)
     admission, batch = Admission(cache, seqs, idle), ScheduledBatch()
     stages = cache.runner.steps_in_flight if cache.runner.is_pipeline_parallel else 0
     if not stages and any(seq.needs_token_in_flight for seq in admission.admitted):
@@ -51,7 +54,9 @@ def schedule_batch(
         if behind:
             copier = PageCopier(cache, admission, [*idle, *(seq.region for seq in seqs)])
             for seq in sorted((seq for seq in behind if seq in urgency), key=urgency.__getitem__):
-                if not copier.catch_up(seq):
+                with _restoring(seq):
+                    has_caught_up = copier.catch_up(seq)
+                if not has_caught_up:
                     batch.is_copying = True
                     del urgency[seq]
         prompts = {}
@@ -75,6 +80,14 @@ def schedule_batch(
     except StepInFlightError:
         return ScheduledBatch()
     return batch
+
+
+@contextmanager
+def _restoring(seq: ActiveSequence) -> Iterator[None]:
+    started_at = time.perf_counter()
+    yield
+    if seq.clock:
+        seq.clock.move(time.perf_counter() - started_at, "restoring")
 
 
 def _may_skip(seq: ActiveSequence) -> bool:

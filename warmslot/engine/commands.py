@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -69,7 +70,9 @@ class Begin(Command[NeedsPages | StaleSearch | None]):
         self.lease, self.start, self.min_tokens = lease, start, min_tokens
 
     def bind(self, device: "DeviceCommands") -> Callable[[], NeedsPages | StaleSearch | None]:
-        return partial(device.begin, self, device.prepare(self))
+        prepared = device.prepare(self)
+        arrived = Begin(self.lease, self.start._replace(arrived_at=time.perf_counter()), self.min_tokens)
+        return partial(device.begin, arrived, prepared)
 
 
 class Loaded(NamedTuple):

@@ -130,6 +130,11 @@ class RequestImages:
     def failure(self) -> WarmslotError | None:
         return self._reading[1].failure if self._reading else None
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the prefill has come to an image that is not encoded yet."""
+        return self._reading is not None and self._reading[1].rows is None
+
     def ready_tokens(self, position: int) -> int:
         """Returns how many tokens from `position` can be computed now. An image at `position` starts to encode."""
         index = bisect_right(self._spans, position, key=lambda span: span.end)

@@ -18,6 +18,7 @@ from warmslot.engine.device_slot import DeviceSlot, RegionStatus
 from warmslot.engine.encoder_cache import EncoderCache
 from warmslot.engine.messages import EngineStats, Lease, StaleLeaseError
 from warmslot.engine.overlap import ChunkResult, StepOverlap
+from warmslot.engine.prompt_clock import PromptClock
 from warmslot.engine.reuse.prefix import link_prefix_sharers
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter, TailShifter
 from warmslot.engine.reuse.states import UNKNOWN, CheckpointedState, SequenceState
@@ -136,6 +137,7 @@ class Engine:
             state = CheckpointedState(self.checkpoints, start, opened.region, lease.slot_id, slot.state_key)
         context_tokens = self._limits.context_tokens
         seq = ActiveSequence(prepared, lease.slot_id, opened, state, self._shifter, grammar_state, context_tokens)
+        seq.clock = PromptClock(start.arrived_at or time.perf_counter(), start.restoring_s)
         link_prefix_sharers(seq, self._seqs.values(), opened.found_tokens)
         self._idle.remove(slot.region)
         slot.region, slot.seq = opened.region, seq
@@ -352,6 +354,9 @@ class Engine:
             batch = schedule_batch(seqs, self._idle, self.cache, self._budget, self._limits)
             if speculator and batch.lengths:
                 speculator.add_drafts(batch, overlap.is_overlapped)
+            for seq in seqs:
+                if seq.clock:
+                    seq.switch_clock(seq.clock, batch.lengths[seq] / batch.rows if seq in batch.lengths else 0.0)
             if not batch.lengths:
                 return batch.is_copying
             overlap.submit(batch)

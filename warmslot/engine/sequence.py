@@ -14,6 +14,7 @@ from warmslot.cache.messages import SaveSchedule
 from warmslot.cache.paged.region import Region
 from warmslot.cache.shift.kv_shift import Stretch, page_shifts
 from warmslot.engine.encoder_cache import RequestImages
+from warmslot.engine.prompt_clock import PromptClock
 from warmslot.engine.reuse.boundaries import CheckpointBoundary
 from warmslot.engine.reuse.shifting import OpenedRegion, Shifter
 from warmslot.engine.reuse.sources import SourceCounter
@@ -82,6 +83,7 @@ class ActiveSequence:
         self.scorer = prepared.scorer  # until the prompt has been read
         self.sources = SourceCounter(region.length, opened.kept_tokens)
         self.saves = prepared.saves
+        self.clock: PromptClock | None = None  # until its first token
         self._sampler, self._shifter, self._context_tokens = prepared.sampler, shifter, context_tokens
         self._prompt_tokens = len(request.prompt)
         self._limit = self._prompt_tokens + request.max_tokens if request.max_tokens > 0 else sys.maxsize
@@ -347,6 +349,21 @@ class ActiveSequence:
         self._preemptions += not (is_admitted or self._is_preempted)
         self._is_preempted = not is_admitted
 
+    def switch_clock(self, clock: PromptClock, share: float) -> None:
+        """Tells its clock what the next step's time goes to, given the share of that step's rows that are its own."""
+        now = time.perf_counter()
+        if share:
+            is_recomputing = self._preemptions and self.position < self.reached_tokens
+            clock.switch(now, "preemption" if is_recomputing else "prefill", share)
+        elif self.tokens_in_flight:
+            pass  # its last step goes on
+        elif self._is_preempted:
+            clock.switch(now, "preemption")
+        elif self.waits_for_mask:
+            clock.switch(now, "preparing")
+        else:
+            clock.switch(now, "images" if self.images and self.images.is_awaited else "others")
+
     def abandon_steps(self) -> None:
         """Makes what was in flight pending again."""
         if self.tokens_in_flight:
@@ -410,6 +427,9 @@ class ActiveSequence:
         prompt_ms = ((self._prompt_read_at if has_replied else now) - self._started_at) * 1000
         predicted_ms = (now - self._prompt_read_at) * 1000 if has_replied else 0.0
         is_approximate, is_truncated, embedding, losses = region.is_approximate, self.dropped_tokens > 0, b"", 0
+        time_parts_ms: tuple[float, ...] = ()
+        if self.clock and (drawn or finish):
+            time_parts_ms, self.clock = self.clock.stop(now), None
         return EngineOutput(
             self.request.id,
             self.slot_id,
@@ -432,6 +452,8 @@ class ActiveSequence:
             self._preemptions,
             losses,
             region.exact_limit if is_approximate else 0,
+            b"",
+            time_parts_ms,
         )
 
     def _finish(self, token: int) -> Finish | None:

@@ -36,6 +36,8 @@ class SequenceStart(NamedTuple):
     saves: SaveSchedule
     kept_tokens: int  # the most of the region's tokens that stay in place; the device keeps those that really match
     shifts: ShiftSearch | None = None
+    restoring_s: float = 0.0  # how long the slot has worked on its reuse plan
+    arrived_at: float = 0.0  # since when it has waited for the step thread, on the device's clock
 
     @classmethod
     def of(cls, request: EngineRequest, prompt: HashedTokens, disk: DiskSettings, has_state: bool) -> "SequenceStart":

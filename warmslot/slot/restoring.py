@@ -47,7 +47,7 @@ class Restore:
     is_wanted: Callable[[], bool]
 
     def __post_init__(self) -> None:
-        self._has_begun, self._restored_tokens = False, 0
+        self._has_begun, self._restored_tokens, self._started_at = False, 0, time.perf_counter()
         self._with_shifts = lru_cache(1)(self.start.with_shifts)  # a request that must wait tries to begin many times
 
     async def run(self, source: SourceReplica | None, saves: TransferWorker) -> None:
@@ -87,6 +87,7 @@ class Restore:
         while not self._has_begun and self.is_wanted():
             held = self.region_tokens
             start = self.start if held is None else self._with_shifts(held, cached_tokens)
+            start = start._replace(restoring_s=time.perf_counter() - self._started_at)
             answer = await Begin(self.lease, start, min_tokens)
             if isinstance(answer, NeedsPages):
                 return answer
