@@ -26,7 +26,8 @@ class Route(NamedTuple):
 
 
 PAGE = Route({}, is_public=True, is_polled=True)
-"""The server answers this route itself, since the page needs no model."""
+MARKDOWN = Route({}, is_polled=True)
+"""The server answers these routes itself, since the page needs no model."""
 
 MODEL_EVENTS = Route({"GET": router.events}, is_polled=True)
 """This route answers while the only model is loading, and a stopping server does not wait for it."""
@@ -64,6 +65,7 @@ _ROUTES = {  # paths that share a route are separated by spaces
     "/detokenize": Route({"POST": waking(tokens.detokenize)}),
     "/health /v1/health": Route({"GET": status.health}, is_public=True, is_polled=True),
     "/ /index.html /web/{name}": PAGE,
+    "/markdown": MARKDOWN,
     "/metrics": Route({"GET": watching(monitoring.metrics)}, is_polled=True),
     "/overview": Route({"GET": watching(monitoring.overview)}, is_polled=True),
     "/props": Route({"GET": status.props}, lacking=("POST",)),

@@ -15,10 +15,11 @@ from warmslot.api.http.cors import Cors, is_preflight
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.hosts import HostGuard
 from warmslot.api.http.listeners import Listeners, tls_context
-from warmslot.api.http.routes import MODEL_EVENTS, PAGE, ROUTES, Route
+from warmslot.api.http.routes import MARKDOWN, MODEL_EVENTS, PAGE, ROUTES, Route
 from warmslot.api.http.tenants import accepted_key
 from warmslot.api.http.workers import Workers
-from warmslot.api.monitoring.routes import send_page_file
+from warmslot.api.page.renderer import MarkdownRenderer
+from warmslot.api.page.routes import send_markdown_tree, send_page_file
 from warmslot.api.resumable.streams import ResumableStreams
 from warmslot.api.router.manager import ModelManager, ReadListings
 from warmslot.errors import GenerationError, InvalidRequestError, UnavailableError
@@ -46,6 +47,7 @@ class HttpServer:
         self._cors = Cors(settings.http)
         self._streams = ResumableStreams(settings.http.timeout_s)
         self._workers = Workers()
+        self._markdown = MarkdownRenderer()
         self._contexts: dict[RequestContext, Route] = {}
         self._detachable: set[asyncio.Task[None]] = set()
         self._is_closing = False
@@ -87,6 +89,7 @@ class HttpServer:
         await asyncio.gather(*self._detachable, return_exceptions=True)
         self._streams.clear()
         self._workers.close()
+        await self._markdown.close()
 
     def _open_requests(self) -> int:
         return sum(route is not MODEL_EVENTS for route in self._contexts.values())
@@ -154,6 +157,9 @@ class HttpServer:
             raise ApiError(405, f"this route takes {allowed}, not {request.method}", {"Allow": allowed})
         if route is PAGE:
             await send_page_file(self._status_settings, ctx)
+            return
+        if route is MARKDOWN:
+            await send_markdown_tree(self._status_settings, self._markdown, ctx)
             return
         if not self.models.is_ready and route is not MODEL_EVENTS:
             raise ApiError(503, "Loading model")

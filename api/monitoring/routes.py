@@ -1,7 +1,5 @@
-"""The routes that show what the server is doing: /metrics, /overview and the web page."""
+"""The routes that show what the server is doing: /metrics and /overview."""
 
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -11,14 +9,6 @@ from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.engine.messages import EngineStats
 from warmslot.scheduler.messages import SlotStatus
-from warmslot.settings import StatusSettings
-
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'self'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 async def metrics(app: AppState, ctx: RequestContext) -> None:
@@ -40,26 +30,8 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
         for number, stats in enumerate(cluster_stats.stats)
     ]
     load = {"n_ctx": app.context_tokens, "replicas": replicas, "queued": cluster_stats.queued_requests}
+    load["is_sleeping"] = app.runtime.is_asleep
     await ctx.send_json(load | {"throughput": activity.throughput(), "requests": list(activity.requests)})
-
-
-async def send_page_file(settings: StatusSettings, ctx: RequestContext) -> None:
-    """Needs neither a key nor a model, since the page asks for the one and waits for the other."""
-    if not settings.web_page:
-        raise ApiError(404, "the web page is turned off by --no-webui")
-    if ctx.http_request.method not in ("GET", "HEAD"):
-        raise ApiError(405, f"this route takes GET, not {ctx.http_request.method}", {"Allow": "GET"})
-    name = ctx.http_request.match_info.get("name", "index.html")
-    if name not in _page_files():
-        raise ApiError(404, "the web page has no such file")
-    content_type = {"Content-Type": f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"}
-    await ctx.connection.send(_page_files()[name], 200, _PAGE_HEADERS | content_type)
-
-
-@cache
-def _page_files() -> dict[str, bytes]:
-    found = (files("warmslot.api") / "web").iterdir()
-    return {file.name: file.read_bytes() for file in found if file.name.rpartition(".")[2] in _TYPES}
 
 
 def _slot(status: SlotStatus, tenant: bytes) -> dict[str, Any]:

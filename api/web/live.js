@@ -1,9 +1,16 @@
 // Shows a response of /overview in the live panels.
 
-import { byId, cachedShare, count, duration, html, percent, setText } from "./dom.js";
+import { byId, count, duration, html, percent, setText } from "./dom.js";
 import { barPlot, linePlot, meter, prefixTree } from "./charts.js";
+import { explanation, firstTokenSummary, lines } from "./figures.js";
 
 const TIERS = { device: "Pool", ram: "RAM", disk: "Disk", checkpoints: "Checkpoints" };
+const ERRORS = {
+  invalid_request_error: "The request was not valid",
+  rate_limit_error: "Too many requests were waiting",
+  not_supported_error: "The server was not started for this",
+  unavailable_error: "The model was not available",
+};
 
 const drawnFrom = new Map(); // the JSON that each panel was last drawn from
 
@@ -64,13 +71,21 @@ function plots({ computed, generated }, requests) {
   ];
 }
 
+function refusal({ code, type, n_prompt_tokens: tokens, n_ctx: context }) {
+  if (context) return `The prompt has ${count(tokens)} tokens, and the context holds ${count(context)}.`;
+  return `${ERRORS[type] ?? "The request failed"} (HTTP ${code}).`;
+}
+
 function requestRow(request) {
-  const { route, state, slot, prompt_tokens: total, cached_tokens: cached, cache_miss: miss } = request;
+  const { route, state, slot, error, prompt_tokens: total, cached_tokens: cached, time_to_first_token: firstToken } = request;
   const time = new Date(request.time * 1000).toLocaleTimeString("en-GB");
-  const head = [time, route, slot !== undefined && `slot ${slot}`, `${count(request.generated_tokens)} generated`];
-  const row = html("li", {}, html("b", { class: state }, state), ` ${head.filter(Boolean).join(" · ")}`);
-  if (!miss) return row;
-  const share = `${cachedShare(cached, total, request.cache_sources)} · TTFT ${duration(request.first_token_ms)}`;
-  row.append(meter(cached / total), html("small", {}, share), html("small", {}, miss.explanation));
+  const head = [time, route, slot !== undefined && `slot ${slot}`, state !== "refused" && `${count(request.generated_tokens)} generated`];
+  const row = html("li", {}, html("b", { class: state }, state), ` ${head.filter(Boolean).join(" · ")}`, error && html("small", {}, refusal(error)));
+  if (!firstToken) return row;
+  const summary = html("summary", {}, `${percent(cached / total)} cached · ${firstTokenSummary(firstToken)}`);
+  const words = explanation({ cached, total, sources: request.cache_sources, miss: request.cache_miss, firstToken });
+  const details = html("details", { "data-time": request.time }, summary, ...lines(words));
+  details.open = Boolean(byId("requests").querySelector(`details[open][data-time="${request.time}"]`));
+  row.append(meter(cached / total), details);
   return row;
 }

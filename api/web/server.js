@@ -1,12 +1,14 @@
 // Calls the server. Paths are relative, so the page works below a reverse proxy's prefix.
 
-const KEY = "warmslot-key";
-const MODEL = "warmslot-model";
+const BASE = new URL(".", location).pathname; // servers behind one proxy share an origin, but not their keys
+const KEY = `warmslot-key ${BASE}`;
+const MODEL = `warmslot-model ${BASE}`;
+const POLL_TIMEOUT_MS = 4000;
 
 export class ServerError extends Error {
-  constructor({ code, message }) {
+  constructor({ code, type, message }) {
     super(message);
-    this.code = code;
+    Object.assign(this, { code, type });
   }
 }
 
@@ -17,9 +19,8 @@ export const chosenModel = () => sessionStorage.getItem(MODEL) ?? "";
 export const chooseModel = (name) => sessionStorage.setItem(MODEL, name);
 
 /** Names the chosen model to a router. Only a chat may load it, so that an open page takes no room. */
-export function ofModel(path, autoload = false) {
-  if (!chosenModel()) return path;
-  return `${path}?${new URLSearchParams({ model: chosenModel(), ...(autoload ? {} : { autoload }) })}`;
+export function ofModel(path, { model = chosenModel(), loads = false } = {}) {
+  return model ? `${path}?${new URLSearchParams({ model, ...(loads ? {} : { autoload: false }) })}` : path;
 }
 
 export async function call(path, { body, headers = {}, ...options } = {}) {
@@ -28,10 +29,10 @@ export async function call(path, { body, headers = {}, ...options } = {}) {
   const response = await fetch(path, { headers, ...options });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error;
-  throw new ServerError({ code: response.status, message: error?.message ?? `HTTP ${response.status}` });
+  throw new ServerError({ code: response.status, type: error?.type, message: error?.message || `HTTP ${response.status}` });
 }
 
-export const get = async (path) => (await call(path)).json();
+export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) })).json();
 
 /** Yields each line's data, or null, with its size in bytes, since a stream is resumed at a byte offset. */
 export async function* events(response, signal) {

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.multimodal.models import write_vision_model
-from tests.page.browsing import BROWSER_FLAGS, KEY, REPLY
+from tests.page.browsing import BROWSER_FLAGS, KEY, REPLY, enter_key
 from tests.server import Server
 
 expect.set_options(timeout=30_000)
@@ -35,17 +35,33 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, server):
-    """It has been given the key. It may throw nothing, and ask no other server for anything."""
-    faults = []
-    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith((server.url, "data:")) or faults.append(request.url))
-        page.goto(server.url)
-        page.get_by_role("textbox", name="API key").fill(KEY)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("status")).to_have_text("Ready")
-        yield page
+def context(browser, server):
+    """Its pages may throw nothing, and ask no other host for anything. Their replies end with the test."""
+    faults, streams = [], set()
+    viewport, permissions = {"width": 1280, "height": 800}, ["clipboard-read"]
+    with browser.new_context(viewport=viewport, permissions=permissions, has_touch=True) as context:
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        context.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent))
+        context.on("request", lambda sent: streams.add(sent.headers.get("x-conversation-id")))
+        yield context
+    for stream in filter(None, streams):
+        server.status(f"/v1/stream/{stream}", "DELETE", None)
     assert faults == []
+
+
+@pytest.fixture
+def new_tab(context, server):
+    def open_tab():
+        page = context.new_page()
+        page.goto(server.url)
+        enter_key(page)
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        return page
+
+    return open_tab
+
+
+@pytest.fixture
+def page(new_tab):
+    return new_tab()

@@ -1,0 +1,1 @@
+"""What the server does for the web page, whose own files are in `web`."""
