@@ -31,7 +31,8 @@ export function prefixTree(title, branches, hasMore) {
     held += tokens;
     served += goesOn ? tokens : start + tokens;
     const [x, y, width] = [start * scale, rows[index] * ROW_PX + 2, Math.max(2, tokens * scale - 1)];
-    if (!goesOn && parent >= 0) shapes.push(svg("line", { x1: x, x2: x, y1: rows[parent] * ROW_PX + 2, y2: y + BAR_PX }));
+    if (!goesOn && parent >= 0)
+      shapes.push(svg("line", { x1: x, x2: x, y1: rows[parent] * ROW_PX + 2, y2: y + BAR_PX }));
     const words = `Tokens ${count(start)} to ${count(start + tokens)}, read by ${holders} slots`;
     shapes.push(svg("rect", { x, y, width, height: BAR_PX, class: holders ? "held" : tier }, svg("title", {}, words)));
     if (isStored) shapes.push(svg("rect", { x, y: y + BAR_PX - 3, width, height: 3, class: "disk" }));
@@ -39,7 +40,11 @@ export function prefixTree(title, branches, hasMore) {
   const sequences = `${rowCount} ${hasMore ? "recent " : ""}sequence${rowCount > 1 ? "s" : ""}`;
   const summary = `${sequences}: ${count(served)} tokens, stored as ${count(held)}`;
   const height = rowCount * ROW_PX;
-  return figure(`${title}${summary}`, `longest ${count(longest)}`, canvas(height, { height, "aria-label": summary }, ...shapes));
+  return figure(
+    `${title}${summary}`,
+    `longest ${count(longest)}`,
+    canvas(height, { height, "aria-label": summary }, ...shapes),
+  );
 }
 
 function plot(title, values, format, colour, draw) {

@@ -51,14 +51,26 @@ async function draw() {
 }
 
 function row(chat) {
-  const link = html("a", { href: `#${chat.id}`, title: chat.title, dir: "auto", "aria-current": chat.id === openId }, chat.title);
+  const link = html(
+    "a",
+    { href: `#${chat.id}`, title: chat.title, dir: "auto", "aria-current": chat.id === openId },
+    chat.title,
+  );
   link.onclick = () => showList(false);
   return html(
     "li",
     {},
     link,
-    button("✎", () => link.isConnected && rename(chat, link), { class: "quiet", title: "Rename", "aria-label": `Rename ${chat.title}` }),
-    button("×", () => attempt(() => remove(chat)), { class: "quiet", title: "Delete", "aria-label": `Delete ${chat.title}` }),
+    button("✎", () => link.isConnected && rename(chat, link), {
+      class: "quiet",
+      title: "Rename",
+      "aria-label": `Rename ${chat.title}`,
+    }),
+    button("×", () => attempt(() => remove(chat)), {
+      class: "quiet",
+      title: "Delete",
+      "aria-label": `Delete ${chat.title}`,
+    }),
   );
 }
 

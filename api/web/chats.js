@@ -20,12 +20,21 @@ export async function searchChats(text) {
   const [found, wanted] = [[], text.trim().toLowerCase()];
   const matches = (words) => words.toLowerCase().includes(wanted);
   for (const chat of await listChats()) {
-    if (matches(chat.title) || (await turnsOf(chat.id)).some((turn) => !turn.isDeleted && matches(turn.content))) found.push(chat);
+    if (matches(chat.title) || (await turnsOf(chat.id)).some((turn) => !turn.isDeleted && matches(turn.content)))
+      found.push(chat);
   }
   return found;
 }
 
-export const newTurn = (chat, parent, role, fields) => ({ chat, id: newId(), parent, createdAt: Date.now(), role, content: "", ...fields });
+export const newTurn = (chat, parent, role, fields) => ({
+  chat,
+  id: newId(),
+  parent,
+  createdAt: Date.now(),
+  role,
+  content: "",
+  ...fields,
+});
 
 /** Stores turns of one chat, which is created if need be, and makes the last one's branch the one that is shown. */
 export function addTurns(added) {
@@ -52,7 +61,11 @@ export const updateTurns = (chat, ids, change) =>
     return changed;
   });
 
-export const asDeleted = (turn, isDeleted = true) => ({ ...turn, isDeleted, deletedAt: isDeleted ? Date.now() : undefined });
+export const asDeleted = (turn, isDeleted = true) => ({
+  ...turn,
+  isDeleted,
+  deletedAt: isDeleted ? Date.now() : undefined,
+});
 
 /** Erases the text of what was deleted, once that can no longer be undone. */
 export const eraseDeleted = () =>

@@ -23,7 +23,8 @@ export function startComposer(ready) {
     begin(send);
   };
   addEventListener("keydown", ({ key, target }) => {
-    if (key === "Escape" && !target.closest("dialog, nav")) attempt(() => (conversation.running ? conversation.stop() : cancelEdit()));
+    if (key === "Escape" && !target.closest("dialog, nav"))
+      attempt(() => (conversation.running ? conversation.stop() : cancelEdit()));
   });
   // Send and Stop take each other's place, so the second half of a double click would hit the other.
   byId("send").onclick = (event) => event.detail < 2;

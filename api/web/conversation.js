@@ -69,7 +69,8 @@ class Conversation extends EventTarget {
 
   /** Deletes a turn, and a question's replies with it. Later turns stay. Returns a function that undoes it. */
   async delete(turn) {
-    const replies = turn.role === "user" ? this.tree.childrenOf(turn.id).filter(({ role }) => role === "assistant") : [];
+    const replies =
+      turn.role === "user" ? this.tree.childrenOf(turn.id).filter(({ role }) => role === "assistant") : [];
     const [chat, ids] = [this.id, [turn, ...replies].map(({ id }) => id)];
     await updateTurns(chat, ids, (stored) => asDeleted(stored));
     return () => updateTurns(chat, ids, (stored) => stored.role && asDeleted(stored, false));

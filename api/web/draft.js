@@ -25,7 +25,10 @@ export async function openDraft(chat, edited) {
   if (name) byId("draft").value = "";
   [name, isLoading] = [wanted, true];
   showImages([]);
-  const [text, stored] = await Promise.all([sessionStorage.getItem(name) ?? loadValue(name), loadValue(`${name}/images`)]);
+  const [text, stored] = await Promise.all([
+    sessionStorage.getItem(name) ?? loadValue(name),
+    loadValue(`${name}/images`),
+  ]);
   if (name !== wanted) return;
   const typed = byId("draft").value;
   [byId("draft").value, isLoading] = [(text ?? edited?.content ?? "") + typed, false];
@@ -72,7 +75,9 @@ function changeImages(urls) {
 function showImages(urls) {
   images = urls;
   const tiles = urls.map((src, index) => {
-    const remove = button("×", () => changeImages(urls.toSpliced(index, 1)), { "aria-label": `Remove image ${index + 1}` });
+    const remove = button("×", () => changeImages(urls.toSpliced(index, 1)), {
+      "aria-label": `Remove image ${index + 1}`,
+    });
     return html("span", {}, html("img", { src, alt: `Image ${index + 1}` }), remove);
   });
   byId("attachments").replaceChildren(...tiles);

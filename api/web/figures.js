@@ -23,8 +23,12 @@ export function firstTokenSummary({ ms, parts, largest }) {
 
 /** Returns the lines of the detail that opens below a summary. */
 export function explanation({ cached, total, sources, miss, firstToken }) {
-  const from = Object.entries(sources ?? {}).flatMap(([source, tokens]) => (tokens ? `${count(tokens)} ${SOURCES[source]}` : []));
-  const parts = Object.entries(firstToken?.parts ?? {}).flatMap(([name, ms]) => (Math.round(ms) ? `${duration(ms)} ${PARTS[name]}` : []));
+  const from = Object.entries(sources ?? {}).flatMap(([source, tokens]) =>
+    tokens ? `${count(tokens)} ${SOURCES[source]}` : [],
+  );
+  const parts = Object.entries(firstToken?.parts ?? {}).flatMap(([name, ms]) =>
+    Math.round(ms) ? `${duration(ms)} ${PARTS[name]}` : [],
+  );
   return [
     `${count(cached)} of ${count(total)} prompt tokens were cached${from.length ? ` (${from.join(", ")})` : ""}.`,
     miss && `Why not more: ${miss.explanation}.`,
@@ -37,7 +41,8 @@ export const lines = (texts) => texts.map((text) => html("div", {}, text));
 /** Returns a turn's summary, and the lines of its detail. */
 export function figuresOf({ timings, sources, miss, firstToken, ending, stream, progress, waitingFor }) {
   if (stream && waitingFor) return [`Waiting for ${waitingFor}`, []];
-  if (stream && !stream.hasTokens) return [progress ? `Reading the prompt: ${percent(progress.processed / progress.total)}` : "Waiting", []];
+  if (stream && !stream.hasTokens)
+    return [progress ? `Reading the prompt: ${percent(progress.processed / progress.total)}` : "Waiting", []];
   if (!timings) return [ending ?? "", []];
   const [cached, total] = [timings.cache_n, timings.cache_n + timings.prompt_n];
   const summary = [

@@ -25,7 +25,11 @@ function panel(id, data, draw) {
 export function showOverview({ replicas, queued, throughput, requests }) {
   setText(byId("queued"), queued ? `${count(queued)} waiting for a slot` : "");
   panel("replicas", replicas, () => replicas.map(replicaCard));
-  panel("prefixes", replicas.map((replica) => replica.prefixes), () => trees(replicas));
+  panel(
+    "prefixes",
+    replicas.map((replica) => replica.prefixes),
+    () => trees(replicas),
+  );
   panel("plots", [throughput, requests], () => plots(throughput, requests.toReversed()));
   panel("requests", requests, () => (requests.length ? requests.map(requestRow) : [html("li", {}, "None yet.")]));
 }
@@ -64,10 +68,10 @@ function plots({ computed, generated }, requests) {
   const ttfts = requests.flatMap((request) => request.first_token_ms ?? []);
   const gaps = requests.flatMap(({ tokens_per_second: speed }) => (speed ? 1000 / speed : []));
   return [
-    linePlot("Generated tokens, last 2 min", generated, rate, "held"),
-    linePlot("Computed prompt tokens", computed, rate, "ram"),
+    linePlot("Generated, last 2 min", generated, rate, "held"),
+    linePlot("Computed in prompts", computed, rate, "ram"),
     barPlot("TTFT, by request", ttfts, duration, "held"),
-    barPlot("Between tokens, by request", gaps, duration, "ram"),
+    barPlot("Between tokens", gaps, duration, "ram"),
   ];
 }
 
@@ -77,10 +81,29 @@ function refusal({ code, type, n_prompt_tokens: tokens, n_ctx: context }) {
 }
 
 function requestRow(request) {
-  const { route, state, slot, error, prompt_tokens: total, cached_tokens: cached, time_to_first_token: firstToken } = request;
+  const {
+    route,
+    state,
+    slot,
+    error,
+    prompt_tokens: total,
+    cached_tokens: cached,
+    time_to_first_token: firstToken,
+  } = request;
   const time = new Date(request.time * 1000).toLocaleTimeString("en-GB");
-  const head = [time, route, slot !== undefined && `slot ${slot}`, state !== "refused" && `${count(request.generated_tokens)} generated`];
-  const row = html("li", {}, html("b", { class: state }, state), ` ${head.filter(Boolean).join(" · ")}`, error && html("small", {}, refusal(error)));
+  const head = [
+    time,
+    route,
+    slot !== undefined && `slot ${slot}`,
+    state !== "refused" && `${count(request.generated_tokens)} generated`,
+  ];
+  const row = html(
+    "li",
+    {},
+    html("b", { class: state }, state),
+    ` ${head.filter(Boolean).join(" · ")}`,
+    error && html("small", {}, refusal(error)),
+  );
   if (!firstToken) return row;
   const summary = html("summary", {}, `${percent(cached / total)} cached · ${firstTokenSummary(firstToken)}`);
   const words = explanation({ cached, total, sources: request.cache_sources, miss: request.cache_miss, firstToken });

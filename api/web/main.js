@@ -14,7 +14,9 @@ import { startTurns } from "./turns.js";
 const ERASE_INTERVAL_MS = 60_000;
 
 async function restore() {
-  await openStorage(() => showProblem("Close or reload the other tabs of this page, so that your chat can be brought up to date."));
+  await openStorage(() =>
+    showProblem("Close or reload the other tabs of this page, so that your chat can be brought up to date."),
+  );
   showProblem("");
   await startSettings();
   await conversation.start();

@@ -48,7 +48,8 @@ async function work() {
       if (error.code !== 400 && error.code !== 413) queue.add(element);
       await (error.code === 401 ? keyOrTimeout() : sleep(RETRY_MS));
     }
-    if (element.closest(".running")) await sleep(Math.min(RETRY_MS, Math.max(MIN_PAUSE_MS, 4 * (performance.now() - startedAt))));
+    if (element.closest(".running"))
+      await sleep(Math.min(RETRY_MS, Math.max(MIN_PAUSE_MS, 4 * (performance.now() - startedAt))));
   }
   isWorking = false;
 }
@@ -63,7 +64,8 @@ function update(parent, nodes) {
     if (made !== present) present ? present.replaceWith(made) : parent.append(made);
     if (!tag) return;
     for (const name of made.getAttributeNames()) if (!(name in attributes)) made.removeAttribute(name);
-    for (const [name, value] of Object.entries(attributes)) if (made.getAttribute(name) !== value) made.setAttribute(name, value);
+    for (const [name, value] of Object.entries(attributes))
+      if (made.getAttribute(name) !== value) made.setAttribute(name, value);
     if (tag === "button") made.onclick ??= () => copy(made, made.closest("figure").querySelector("pre").textContent);
     if (tag !== "button" || made !== present) update(made, children); // a pressed button says "Copied"
   });

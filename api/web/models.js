@@ -8,7 +8,8 @@ const STATUS = { loaded: "loaded", loading: "loading", sleeping: "asleep", unloa
 /** Returns the entry of the chosen model. Options are changed in place, so that an open list stays open. */
 export function showModels(models) {
   const select = byId("models");
-  if (!models.some(({ id }) => id === chosenModel())) chooseModel((models.find(({ meta }) => meta) ?? models[0])?.id ?? "");
+  if (!models.some(({ id }) => id === chosenModel()))
+    chooseModel((models.find(({ meta }) => meta) ?? models[0])?.id ?? "");
   select.length = models.length;
   models.forEach(({ id, status }, index) => {
     if (select.options[index].value !== id) select.options[index].value = id;

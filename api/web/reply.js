@@ -21,7 +21,13 @@ sessionStorage.setItem("warmslot-owner", OWNER);
 const owned = new Map(); // by the id of their stream
 export const replyChanges = new EventTarget();
 
-export const newStream = () => ({ id: `page-${newId()}`, model: chosenModel(), offset: 0, owner: OWNER, touchedAt: Date.now() });
+export const newStream = () => ({
+  id: `page-${newId()}`,
+  model: chosenModel(),
+  offset: 0,
+  owner: OWNER,
+  touchedAt: Date.now(),
+});
 
 /** Returns a running turn as its owner has it, which is ahead of the stored one. */
 export const latest = (turn) => owned.get(turn.stream?.id)?.turn ?? turn;
@@ -35,7 +41,8 @@ export async function stopReply(turn) {
 export async function resumeAbandonedReplies() {
   for (const turn of await runningTurns()) {
     const { id, owner, touchedAt } = turn.stream;
-    if (!owned.has(id) && (owner === OWNER_BEFORE_RELOAD || Date.now() - touchedAt > ABANDONED_MS)) await takeOver(turn);
+    if (!owned.has(id) && (owner === OWNER_BEFORE_RELOAD || Date.now() - touchedAt > ABANDONED_MS))
+      await takeOver(turn);
   }
 }
 
@@ -48,9 +55,10 @@ async function takeOver({ chat, id }) {
   return reply;
 }
 
-/** Tells whether waiting can help. A router's 503 about one of its models is final, since asking again loads it again. */
+/** Tells whether waiting can help. A router's 503 about a model is final, since asking again loads it again. */
 const isPassing = (error) =>
-  !(error instanceof ServerError) || ([401, 429, 502, 503, 504].includes(error.code) && !error.message.startsWith("model "));
+  !(error instanceof ServerError) ||
+  ([401, 429, 502, 503, 504].includes(error.code) && !error.message.startsWith("model "));
 
 class Reply {
   #halting = new AbortController();
@@ -79,7 +87,10 @@ class Reply {
     if (this.turn.stream.hasTokens || !this.turn.content) this.turn.ending = "stopped";
     this.#halting.abort();
     this.#cancel();
-    this.#posting?.then(() => this.#cancel(), () => {});
+    this.#posting?.then(
+      () => this.#cancel(),
+      () => {},
+    );
   }
 
   async #cancel() {
@@ -128,7 +139,8 @@ class Reply {
   #fail({ code, type, message }) {
     const { turn } = this;
     this.#cancel();
-    if (turn.stream.hasTokens) turn.ending = `interrupted (${[400, 404].includes(code) ? "the server no longer has the rest" : message})`;
+    if (turn.stream.hasTokens)
+      turn.ending = `interrupted (${[400, 404].includes(code) ? "the server no longer has the rest" : message})`;
     else if (type !== "exceed_context_size_error") turn.problem = `The server refused: ${message}`;
     else turn.problem = "This chat is longer than the model's context. Delete some turns, and then regenerate.";
   }
@@ -161,7 +173,15 @@ class Reply {
     return false;
   }
 
-  #absorb({ error, choices, timings, cache_sources: sources, cache_miss: miss, time_to_first_token: firstToken, prompt_progress: progress }) {
+  #absorb({
+    error,
+    choices,
+    timings,
+    cache_sources: sources,
+    cache_miss: miss,
+    time_to_first_token: firstToken,
+    prompt_progress: progress,
+  }) {
     if (error) throw Object.assign(new ServerError(error), { endsStream: true });
     const [{ turn }, [{ delta, finish_reason: finish }]] = [this, choices];
     turn.content += delta.content ?? "";

@@ -2,7 +2,7 @@
 
 import { requestSettings } from "./settings.js";
 
-/** Empty replies are left out, and questions that then follow each other are joined, as templates want roles to alternate. */
+/** Leaves out empty replies and joins turns of one role, since templates want roles to alternate. */
 function joined(turns) {
   const result = [];
   for (const { role, content, reasoning, images = [] } of turns) {
@@ -19,7 +19,11 @@ export function requestFor(turns) {
   const { system, ...options } = requestSettings();
   const messages = joined(turns).map(({ role, content, reasoning, images }) => {
     const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-    return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content, reasoning_content: reasoning || undefined };
+    return {
+      role,
+      content: parts.length ? [...parts, { type: "text", text: content }] : content,
+      reasoning_content: reasoning || undefined,
+    };
   });
   return {
     messages: system ? [{ role: "system", content: system }, ...messages] : messages,

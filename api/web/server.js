@@ -29,7 +29,11 @@ export async function call(path, { body, headers = {}, ...options } = {}) {
   const response = await fetch(path, { headers, ...options });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error;
-  throw new ServerError({ code: response.status, type: error?.type, message: error?.message || `HTTP ${response.status}` });
+  throw new ServerError({
+    code: response.status,
+    type: error?.type,
+    message: error?.message || `HTTP ${response.status}`,
+  });
 }
 
 export const get = async (path) => (await call(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) })).json();
@@ -39,7 +43,7 @@ export async function* events(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream(), { signal }).getReader();
   const encoder = new TextEncoder();
   let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read()).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {

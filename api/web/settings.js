@@ -6,14 +6,18 @@ import { loadValue, onChange, saveValue } from "./storage.js";
 const FIELDS = { system: "system", temperature: "temperature", maxTokens: "max-tokens" };
 const NUMBERS = {
   temperature: [/^(\d{1,9}([.,]\d*)?|[.,]\d+)$/, "The temperature must be a number of 0 or more, such as 0.7."],
-  maxTokens: [/^0*[1-9]\d{0,8}$/, "The most tokens must be a whole number of 1 or more, or empty for no limit."],
+  maxTokens: [/^0*[1-9]\d{0,8}$/, "The most tokens must be a whole number of 1 or more, or empty for the default."],
 };
 
 const textOf = (name) => byId(FIELDS[name]).value.trim();
 const isValid = (name) => !textOf(name) || NUMBERS[name][0].test(textOf(name));
 const numberOf = (name) => (textOf(name) && isValid(name) ? Number(textOf(name).replace(",", ".")) : undefined);
 
-export const requestSettings = () => ({ system: byId("system").value, temperature: numberOf("temperature"), max_tokens: numberOf("maxTokens") });
+export const requestSettings = () => ({
+  system: byId("system").value,
+  temperature: numberOf("temperature"),
+  max_tokens: numberOf("maxTokens"),
+});
 
 /** What has been typed already is kept. */
 export async function startSettings() {

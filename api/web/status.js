@@ -55,7 +55,10 @@ async function refresh() {
   byId("panels").hidden = false;
   setText(byId("live-problem"), "");
   const isReady = overview.replicas.some((replica) => replica.is_ready);
-  showStatus(overview.is_sleeping ? "Asleep" : isReady ? "Ready" : "The model does not answer", !isReady && !overview.is_sleeping);
+  showStatus(
+    overview.is_sleeping ? "Asleep" : isReady ? "Ready" : "The model does not answer",
+    !isReady && !overview.is_sleeping,
+  );
 }
 
 /** `whenConnected` is called after each poll that the server has answered. */

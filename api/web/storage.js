@@ -8,7 +8,10 @@ const listeners = [];
 const announce = (news) => listeners.forEach((listener) => listener(news));
 channel.onmessage = ({ data }) => announce({ ...data, isForeign: true });
 
-/** Calls `listener` after each change, with `{ chat, turns }` (ids) or `{ value }` (a name). Another tab's has `isForeign`. */
+/**
+ * After each change, `listener` gets `{ chat, turns }` (ids) or `{ value }` (a name).
+ * A change in another tab also has `isForeign`.
+ */
 export const onChange = (listener) => listeners.push(listener);
 
 export const newId = () => crypto.getRandomValues(new BigUint64Array(2)).join("");
@@ -40,22 +43,31 @@ async function upgrade(opened, transaction, oldVersion) {
   turns.createIndex("deleted", "deletedAt");
   if (oldVersion !== 1) return;
   const old = transaction.objectStore("chat");
-  const [list = [], settings = {}, reply] = await Promise.all(["turns", "settings", "reply"].map((name) => settled(old.get(name))));
+  const [list = [], settings = {}, reply] = await Promise.all(
+    ["turns", "settings", "reply"].map((name) => settled(old.get(name))),
+  );
   for (const [name, value] of Object.entries(settings)) values.put(value, `setting/${name}`);
   const [chat, now] = [newId(), Date.now()];
   const moved = list.map((turn, index) => ({ ...turn, parent: index ? String(index - 1) : "" }));
   if (reply) {
     const parent = list.length ? String(list.length - 1) : "";
-    const stream = { id: reply.id, offset: reply.offset, hasTokens: Boolean(reply.turn.content || reply.turn.reasoning), touchedAt: 0 };
+    const stream = {
+      id: reply.id,
+      offset: reply.offset,
+      hasTokens: Boolean(reply.turn.content || reply.turn.reasoning),
+      touchedAt: 0,
+    };
     if (reply.replaced) moved.push({ ...reply.replaced, parent });
     moved.push({ ...reply.turn, parent, stream });
   }
   moved.forEach((turn, index) => turns.put({ ...turn, chat, id: String(index), createdAt: index }));
-  if (moved.length) chats.put({ id: chat, title: titleOf(moved[0].content), updatedAt: now, leaf: String(moved.length - 1) });
+  if (moved.length)
+    chats.put({ id: chat, title: titleOf(moved[0].content), updatedAt: now, leaf: String(moved.length - 1) });
   opened.deleteObjectStore("chat");
 }
 
-export const titleOf = (text) => [...text.trim().slice(0, 400).replace(/\s+/g, " ")].slice(0, 60).join("") || "An image";
+export const titleOf = (text) =>
+  [...text.trim().slice(0, 400).replace(/\s+/g, " ")].slice(0, 60).join("") || "An image";
 
 async function transact(mode, work) {
   const transaction = (await database).transaction(STORES, mode);

@@ -41,7 +41,9 @@ export async function exportChats() {
     const turns = tree.all().map((turn) => only(TURN, { ...turn, parent: tree.parentOf(turn) }));
     chats.push(only(CHAT, { ...chat, leaf: tree.pathThrough(chat.leaf).at(-1)?.id ?? "", turns }));
   }
-  const href = URL.createObjectURL(new Blob([JSON.stringify({ format: FORMAT, version: VERSION, chats })], { type: "application/json" }));
+  const href = URL.createObjectURL(
+    new Blob([JSON.stringify({ format: FORMAT, version: VERSION, chats })], { type: "application/json" }),
+  );
   html("a", { href, download: `${FORMAT}-${new Date().toLocaleDateString("sv")}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
@@ -52,7 +54,9 @@ export async function importChats(file) {
   try {
     found = checked(JSON.parse(await file.text()));
   } catch (error) {
-    throw new Error(`${file.name} was not imported: ${error instanceof SyntaxError ? "it is not valid JSON" : error.message}.`);
+    throw new Error(
+      `${file.name} was not imported: ${error instanceof SyntaxError ? "it is not valid JSON" : error.message}.`,
+    );
   }
   for (const { turns: imported, ...chat } of found) {
     await write({ chat: chat.id }, async ({ chats, turns }) => {
@@ -67,17 +71,20 @@ export async function importChats(file) {
   return found[0]?.id;
 }
 
-const extendsText = (turn, stored) => turn.content.length > stored.content.length && turn.content.startsWith(stored.content);
+const extendsText = (turn, stored) =>
+  turn.content.length > stored.content.length && turn.content.startsWith(stored.content);
 
 function checked(data) {
   if (data?.format !== FORMAT || !Array.isArray(data.chats)) throw new Error("it is not an export of this page");
-  if (data.version !== VERSION) throw new Error(`it has version ${data.version}, and this page reads version ${VERSION}`);
+  if (data.version !== VERSION)
+    throw new Error(`it has version ${data.version}, and this page reads version ${VERSION}`);
   return data.chats.map((chat, index) => {
     const [place, earlier] = [`chat ${index + 1}`, new Set([""])];
     const turns = valid(CHAT, chat, place).turns.map((turn, number) => {
       const where = `turn ${number + 1} of ${place}`;
       const kept = valid(TURN, turn, where);
-      if (!earlier.has(turn.parent) || earlier.has(turn.id)) throw new Error(`${where} does not follow from the turns before it`);
+      if (!earlier.has(turn.parent) || earlier.has(turn.id))
+        throw new Error(`${where} does not follow from the turns before it`);
       earlier.add(turn.id);
       return kept;
     });

@@ -31,7 +31,7 @@ export class Tree {
   /** Like `pathTo`, but it goes on along the newest branches. */
   pathThrough(id) {
     const path = this.pathTo(id);
-    for (let next; (next = this.childrenOf(path.at(-1)?.id ?? "").at(-1)); ) path.push(next);
+    for (let next; (next = this.childrenOf(path.at(-1)?.id ?? "").at(-1));) path.push(next);
     return path;
   }
 

@@ -21,6 +21,7 @@ export function startTurns() {
     [follows, scrolledTo] = [isAtEnd || (follows && list.scrollTop >= scrolledTo), list.scrollTop];
   };
   new MutationObserver(keepAtEnd).observe(list, { subtree: true, childList: true, characterData: true });
+  new ResizeObserver(keepAtEnd).observe(list);
   conversation.addEventListener("change", () => {
     if (!isScheduled) requestAnimationFrame(draw);
     isScheduled = true;
@@ -43,7 +44,9 @@ function draw() {
   }
   for (const [key, article] of before) if (!articles.has(key)) article.remove();
   if (!list.children.length) follows = true;
-  [...articles.values()].forEach((article, index) => article === list.children[index] || list.insertBefore(article, list.children[index]));
+  [...articles.values()].forEach(
+    (article, index) => article === list.children[index] || list.insertBefore(article, list.children[index]),
+  );
   list.setAttribute("aria-busy", isBusy);
 }
 
@@ -56,7 +59,8 @@ function newArticle({ id, role, images = [] }) {
     return conversation.showBranch(branches[branches.findIndex((each) => each.id === id) + step]);
   };
   const remove = async () => offerUndo(`The ${noun} is deleted.`, await conversation.delete(turn()));
-  const action = (text, label, work) => button(text, (event) => attempt(() => work(event)), { class: "quiet", "aria-label": label });
+  const action = (text, label, work) =>
+    button(text, (event) => attempt(() => work(event)), { class: "quiet", "aria-label": label });
   return html(
     "article",
     { class: role, "aria-label": isQuestion ? "You" : "Reply" },
@@ -68,9 +72,20 @@ function newArticle({ id, role, images = [] }) {
     html(
       "div",
       { class: "actions" },
-      html("span", { class: "branches" }, action("‹", "Previous branch", () => move(-1)), html("span"), action("›", "Next branch", () => move(1))),
+      html(
+        "span",
+        { class: "branches" },
+        action("‹", "Previous branch", () => move(-1)),
+        html("span"),
+        action("›", "Next branch", () => move(1)),
+      ),
       action("Copy", `Copy ${noun}`, ({ target }) => copy(target, turn().content)),
-      html("span", { class: "changes" }, isQuestion && action("Edit", "Edit question", () => conversation.open(conversation.id, id)), action("Delete", `Delete ${noun}`, remove)),
+      html(
+        "span",
+        { class: "changes" },
+        isQuestion && action("Edit", "Edit question", () => conversation.open(conversation.id, id)),
+        action("Delete", `Delete ${noun}`, remove),
+      ),
     ),
   );
 }
@@ -81,7 +96,11 @@ function fill(article, turn, isBusy) {
   const place = branches.findIndex(({ id }) => id === turn.id);
   const [previous, position, next] = part(".actions > .branches").children;
   setText(position, `${place + 1}/${branches.length}`);
-  [previous.disabled, next.disabled, position.parentNode.hidden] = [place === 0, place === branches.length - 1, branches.length < 2];
+  [previous.disabled, next.disabled, position.parentNode.hidden] = [
+    place === 0,
+    place === branches.length - 1,
+    branches.length < 2,
+  ];
   for (const each of part(".actions > .changes").children) each.disabled = isBusy;
   article.classList.toggle("running", Boolean(turn.stream));
   article.classList.toggle("edited", turn.id === conversation.edited?.id);
