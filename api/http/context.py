@@ -11,10 +11,11 @@ import msgspec
 from warmslot.api.http.bodies import Body, decode_body, encode_in_slices, has_long_field
 from warmslot.api.http.connection import WRITE_BYTES, Connection
 from warmslot.api.http.errors import ApiError, ErrorForm
-from warmslot.api.http.tenants import only_salt, tenant_of
+from warmslot.api.http.tenants import Salt, only_salt, tenant_of
 from warmslot.api.http.workers import Workers
 from warmslot.api.resumable.replay_buffer import ReplayBuffer
 from warmslot.api.resumable.streams import ID_HEADER, ReplacedError, ResumableStreams, StreamKey, checked_id
+from warmslot.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 64 * 2**20
 
@@ -30,6 +31,10 @@ def sse(data: object) -> bytes:
 def named_sse(event: dict[str, Any]) -> bytes:
     """Encodes a server-sent event that is named after its type, as in the Responses and Messages APIs."""
     return b"event: %b\n%b" % (event["type"].encode(), sse(event))
+
+
+class _Salted(msgspec.Struct):
+    cache_salt: Salt | None = None
 
 
 class RequestContext:
@@ -50,6 +55,7 @@ class RequestContext:
         self.waking_s = 0.0  # how long it waited for its model
         self._workers = workers
         self._deadline: asyncio.Timeout | None = None
+        self.has_read_salt = False  # so its tenant is known
         self._body_salt: str | None = None
         self._peeked: bytearray | None = None
 
@@ -71,8 +77,8 @@ class RequestContext:
         """Decodes some fields of the body, and keeps the body for `parse`."""
         data = self._peeked = await self.connection.read(MAX_BODY_BYTES)
         self._may_stream = True
-        body = await self._workers.run(lambda: decode_body(data or b"{}", body_type), len(data))
-        self._may_stream, self._body_salt = bool(getattr(body, "stream", False)), getattr(body, "cache_salt", None)
+        body = await self._workers.run(lambda: self._decoded(data or b"{}", body_type), len(data))
+        self._may_stream = bool(getattr(body, "stream", False))
         if self._is_abandoned and not self._may_stream:
             raise ConnectionResetError
         return body
@@ -92,8 +98,7 @@ class RequestContext:
         data, self._peeked = self._peeked or await self.connection.read(MAX_BODY_BYTES) or absent, None
 
         def work() -> tuple[Result, bool]:
-            body = decode_body(data, body_type)
-            self._body_salt = getattr(body, "cache_salt", None)
+            body = self._decoded(data, body_type)
             return interpret(body), bool(getattr(body, "stream", False))
 
         self._may_stream = True
@@ -101,6 +106,17 @@ class RequestContext:
         if self._is_abandoned and not self._may_stream:
             raise ConnectionResetError
         return result
+
+    def _decoded(self, data: bytes | bytearray, body_type: type[Body]) -> Body:
+        """Notes the body's salt, even if another of its fields is wrong."""
+        try:
+            body = decode_body(data, body_type)
+        except InvalidRequestError:
+            with contextlib.suppress(InvalidRequestError):
+                self._body_salt, self.has_read_salt = decode_body(data, _Salted).cache_salt, True
+            raise
+        self._body_salt, self.has_read_salt = getattr(body, "cache_salt", None), True
+        return body
 
     async def send_json(self, answer: object, status: int = 200, headers: dict[str, str] | None = None) -> None:
         data = await asyncio.to_thread(encode_in_slices, answer) if has_long_field(answer) else encode_json(answer)

@@ -64,7 +64,7 @@ def is_set(ctx: RequestContext, name: str, default: bool = False) -> bool:
 
 def _list_refusal(served: ServedModel, ctx: RequestContext, error: ApiError) -> None:
     with contextlib.suppress(ApiError, InvalidRequestError):  # a request with a bad salt has no tenant
-        if served.app:
+        if served.app and ctx.has_read_salt:
             served.app.activity_of(ctx.tenant()).add_refusal(ctx.http_request.path[:100], error)
 
 

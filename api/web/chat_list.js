@@ -24,7 +24,11 @@ export function startChatList() {
     await attempt(async () => open((await importChats(target.files[0])) ?? conversation.id));
     target.value = "";
   };
-  onChange(({ chat }) => chat && draw());
+  onChange(({ chat, deletedTitle, hasErased }) => {
+    const undo = () => updateChat(chat, { deletedAt: undefined }).then(() => open(chat));
+    if (deletedTitle !== undefined) offerUndo(`“${deletedTitle}” is deleted.`, undo);
+    if (chat || hasErased) draw();
+  });
   conversation.addEventListener("change", () => openId === conversation.id || draw());
 }
 
@@ -93,6 +97,5 @@ function rename({ id, title }, link) {
 async function remove({ id, title }) {
   showList(false);
   await Promise.all((await runningTurns()).filter(({ chat }) => chat === id).map(stopReply));
-  await updateChat(id, { deletedAt: Date.now() });
-  offerUndo(`“${title}” is deleted.`, () => updateChat(id, { deletedAt: undefined }).then(() => open(id)));
+  await updateChat(id, { deletedAt: Date.now() }, { deletedTitle: title }); // every tab then offers to undo it
 }

@@ -4,6 +4,7 @@
 // ended, and a `stream` while it runs.
 
 import { keysOfChat, newId, read, settled, titleOf, write } from "./storage.js";
+import { Tree } from "./tree.js";
 
 const ERASE_AFTER_MS = 5 * 60_000;
 
@@ -46,8 +47,8 @@ export function addTurns(added) {
   });
 }
 
-export const updateChat = (id, fields) =>
-  write({ chat: id, turns: [] }, async ({ chats }) => {
+export const updateChat = (id, fields, news = {}) =>
+  write({ chat: id, turns: [], ...news }, async ({ chats }) => {
     const chat = await settled(chats.get(id));
     if (chat) chats.put({ ...chat, ...fields });
   });
@@ -69,10 +70,16 @@ export const asDeleted = (turn, isDeleted = true) => ({
 
 /** Erases the text of what was deleted, once that can no longer be undone. */
 export const eraseDeleted = () =>
-  write({}, async ({ chats, turns, values }) => {
+  write({ hasErased: true }, async ({ chats, turns, values }) => {
     const before = Date.now() - ERASE_AFTER_MS;
-    for (const { chat, id, parent } of await settled(turns.index("deleted").getAll(IDBKeyRange.upperBound(before)))) {
+    const due = await settled(turns.index("deleted").getAll(IDBKeyRange.upperBound(before)));
+    for (const { chat, id, parent, content } of due) {
       turns.put({ chat, id, parent, isDeleted: true });
+      for (const part of ["", "/images"]) values.delete(`draft/${chat}/${id}${part}`);
+      const record = await settled(chats.get(chat));
+      if (record?.title !== titleOf(content)) continue;
+      const [first] = new Tree(await settled(turns.getAll(keysOfChat(chat)))).all();
+      chats.put({ ...record, title: first ? titleOf(first.content) : "An empty chat" });
     }
     for (const { id } of (await settled(chats.getAll())).filter(({ deletedAt }) => deletedAt < before)) {
       chats.delete(id);

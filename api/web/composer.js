@@ -65,11 +65,9 @@ async function send() {
   if (draft().name !== name || !draft().text) await forgetDraft(name);
 }
 
-async function cancelEdit() {
-  if (!conversation.edited) return;
-  const { name } = draft();
-  await conversation.open(conversation.id);
-  await forgetDraft(name);
+/** What was typed stays as that question's draft. */
+function cancelEdit() {
+  return conversation.open(conversation.id);
 }
 
 function draw() {

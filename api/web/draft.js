@@ -3,15 +3,22 @@
 
 import { button, byId, html } from "./dom.js";
 import { showProblem } from "./notices.js";
-import { loadValue, saveValue } from "./storage.js";
+import { loadValue, onChange, saveValue } from "./storage.js";
 
 let name = null;
 let images = [];
 let isLoading = false;
+let hasOwnImages = false;
 
 export const draft = () => ({ name, text: byId("draft").value, images });
 
 export function startDraft() {
+  onChange(async ({ value, isForeign }) => {
+    if (!isForeign || !value || (await loadValue(value)) !== undefined) return;
+    // Another tab has sent its message, and has forgotten the stored draft with it.
+    if (value === name && sessionStorage.getItem(name)) saveText();
+    if (value === `${name}/images` && hasOwnImages && images.length) changeImages(images);
+  });
   byId("draft").oninput = saveText;
   byId("draft").onpaste = (event) => byId("attach").hidden || attach(event.clipboardData.files);
   byId("attach").onclick = () => byId("files").click();
@@ -23,7 +30,7 @@ export async function openDraft(chat, edited) {
   const wanted = `draft/${chat}/${edited?.id ?? ""}`;
   if (name === wanted) return;
   if (name) byId("draft").value = "";
-  [name, isLoading] = [wanted, true];
+  [name, isLoading, hasOwnImages] = [wanted, true, false];
   showImages([]);
   const [text, stored] = await Promise.all([
     sessionStorage.getItem(name) ?? loadValue(name),
@@ -68,6 +75,7 @@ async function attach(files) {
 }
 
 function changeImages(urls) {
+  hasOwnImages = true;
   showImages(urls);
   return saveValue(`${name}/images`, urls);
 }

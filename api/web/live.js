@@ -68,9 +68,9 @@ function plots({ computed, generated }, requests) {
   const ttfts = requests.flatMap((request) => request.first_token_ms ?? []);
   const gaps = requests.flatMap(({ tokens_per_second: speed }) => (speed ? 1000 / speed : []));
   return [
-    linePlot("Generated, last 2 min", generated, rate, "held"),
-    linePlot("Computed in prompts", computed, rate, "ram"),
-    barPlot("TTFT, by request", ttfts, duration, "held"),
+    linePlot("Generated", generated, rate, "held"),
+    linePlot("Prefill", computed, rate, "ram"),
+    barPlot("First token", ttfts, duration, "held"),
     barPlot("Between tokens", gaps, duration, "ram"),
   ];
 }

@@ -5,7 +5,7 @@ import { sleep } from "./dom.js";
 import { keyOrTimeout } from "./key.js";
 import { showProblem } from "./notices.js";
 import { requestFor } from "./request.js";
-import { ServerError, call, chosenModel, events, ofModel } from "./server.js";
+import { BASE, ServerError, call, chosenModel, events, firstContact, keyMark, ofModel } from "./server.js";
 import { newId } from "./storage.js";
 import { Tree } from "./tree.js";
 
@@ -13,6 +13,7 @@ const SAVE_INTERVAL_MS = 500;
 const ABANDONED_MS = 3000;
 const RETRY_MS = 500;
 const CANCEL_TRIES = 60;
+const MAX_STREAMS = 4; // a browser opens six connections to a server, and the page needs the others
 
 const OWNER = newId();
 const OWNER_BEFORE_RELOAD = sessionStorage.getItem("warmslot-owner");
@@ -23,7 +24,9 @@ export const replyChanges = new EventTarget();
 
 export const newStream = () => ({
   id: `page-${newId()}`,
+  base: BASE,
   model: chosenModel(),
+  sentAt: Date.now(),
   offset: 0,
   owner: OWNER,
   touchedAt: Date.now(),
@@ -38,8 +41,11 @@ export async function stopReply(turn) {
   (owned.get(turn.stream.id) ?? (await takeOver(turn)))?.stop();
 }
 
+/** A stream can be resumed only from its own server, and with the key that began it. */
+const isReachable = ({ stream }) => (stream.base ?? BASE) === BASE && (stream.keyMark ?? keyMark()) === keyMark();
+
 export async function resumeAbandonedReplies() {
-  for (const turn of await runningTurns()) {
+  for (const turn of (await runningTurns()).filter(isReachable)) {
     const { id, owner, touchedAt } = turn.stream;
     if (!owned.has(id) && (owner === OWNER_BEFORE_RELOAD || Date.now() - touchedAt > ABANDONED_MS))
       await takeOver(turn);
@@ -65,6 +71,7 @@ class Reply {
   #halted = new Promise((resolve) => (this.#halting.signal.onabort = resolve));
   #posting = null;
   #mayBeRunning;
+  #isUnsaved = false;
 
   constructor(turn, mayBeRunning) {
     this.turn = structuredClone(turn);
@@ -111,11 +118,13 @@ class Reply {
     try {
       const isOwn = (stored) => stored.stream?.id === stream.id && stored.stream.owner === OWNER;
       if (!(await updateTurns(chat, [id], (stored) => isOwn(stored) && turn)).length) this.#halting.abort();
-      return true;
+      if (this.#isUnsaved) showProblem("");
+      this.#isUnsaved = false;
     } catch (error) {
       showProblem(`The reply could not be saved: ${error.message}`);
-      return false;
+      this.#isUnsaved = true;
     }
+    return !this.#isUnsaved;
   }
 
   async #generate() {
@@ -130,7 +139,7 @@ class Reply {
       if (this.#halting.signal.aborted) return;
       if (failure && (!isPassing(failure) || (failure.endsStream && turn.stream.hasTokens))) return this.#fail(failure);
       if (failure?.endsStream) this.#mayBeRunning = false;
-      turn.waitingFor = failure?.code === 401 ? "an API key" : "the server";
+      turn.waitingFor = failure?.code === 401 ? "an API key" : (failure?.waitingFor ?? "the server");
       replyChanges.dispatchEvent(new Event("change"));
       await (failure?.code === 401 ? keyOrTimeout() : sleep(failure?.code === 429 ? 4 * RETRY_MS : RETRY_MS));
     }
@@ -153,12 +162,19 @@ class Reply {
     } catch (error) {
       if (error.code !== 404 || stream.hasTokens) throw error;
     }
+    if (firstContact.failure) throw firstContact.failure;
+    const isAhead = ({ stream: other }) => other.sentAt < stream.sentAt && Date.now() - other.touchedAt < ABANDONED_MS;
+    if ((await runningTurns()).filter(isAhead).length >= MAX_STREAMS) {
+      throw Object.assign(new Error("too many replies are running"), { waitingFor: "the replies in other chats" });
+    }
     const body = requestFor(new Tree(await turnsOf(chat)).pathTo(id));
     signal.throwIfAborted();
     [stream.offset, this.#mayBeRunning] = [0, true];
     const path = ofModel("v1/chat/completions", { model: stream.model || chosenModel(), loads: true });
     this.#posting = call(path, { body, headers: { "X-Conversation-Id": stream.id } });
-    return this.#posting.finally(() => (this.#posting = null));
+    const response = await this.#posting.finally(() => (this.#posting = null));
+    stream.keyMark = keyMark();
+    return response;
   }
 
   /** Returns false if the connection ended early, in which case the server goes on generating. */

@@ -1,6 +1,6 @@
 // Calls the server. Paths are relative, so the page works below a reverse proxy's prefix.
 
-const BASE = new URL(".", location).pathname; // servers behind one proxy share an origin, but not their keys
+export const BASE = new URL(".", location).pathname; // servers behind one proxy share an origin, but not their keys
 const KEY = `warmslot-key ${BASE}`;
 const MODEL = `warmslot-model ${BASE}`;
 const POLL_TIMEOUT_MS = 4000;
@@ -14,6 +14,13 @@ export class ServerError extends Error {
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
+
+/** Tells keys apart by 16 bits, which can be stored without giving the key away. */
+export const keyMark = () =>
+  [...(sessionStorage.getItem(KEY) ?? "")].reduce((sum, letter) => (sum * 257 + letter.charCodeAt(0)) % 65521, 0);
+
+/** Until the page has learnt whether the server is a router, `failure` says why it has not. */
+export const firstContact = { failure: new Error("the server has not answered yet") };
 
 export const chosenModel = () => sessionStorage.getItem(MODEL) ?? "";
 export const chooseModel = (name) => sessionStorage.setItem(MODEL, name);

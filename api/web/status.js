@@ -4,7 +4,7 @@ import { byId, setText, sleep } from "./dom.js";
 import { askForKey, keyOrTimeout, startKeyDialog, stopAskingForKey } from "./key.js";
 import { showOverview } from "./live.js";
 import { showModels } from "./models.js";
-import { ServerError, chooseModel, get, ofModel } from "./server.js";
+import { ServerError, chooseModel, firstContact, get, ofModel } from "./server.js";
 
 const POLL_MS = 1000;
 
@@ -45,7 +45,9 @@ async function isModelLoaded() {
 async function refresh() {
   await get("health");
   if (!serverProps) await connect();
-  if (!(await isModelLoaded())) return hidePanels();
+  const isLoaded = await isModelLoaded();
+  firstContact.failure = null;
+  if (!isLoaded) return hidePanels();
   if (!modelProps.endpoint_slots) {
     showStatus("Ready");
     return hidePanels("The server was started with --no-slots, so it does not show what it is doing.");
@@ -63,7 +65,10 @@ async function refresh() {
 
 /** `whenConnected` is called after each poll that the server has answered. */
 export async function watchServer(whenConnected) {
-  startKeyDialog(() => (serverProps = null));
+  startKeyDialog(() => {
+    serverProps = null;
+    firstContact.failure &&= new Error("the key has not been tried yet");
+  });
   byId("models").onchange = ({ target }) => {
     chooseModel(target.value);
     modelProps = null;
@@ -74,6 +79,7 @@ export async function watchServer(whenConnected) {
       whenConnected();
     } catch (error) {
       serverProps = null;
+      firstContact.failure &&= error;
       hidePanels();
       if (error.code === 401) {
         showStatus("Needs an API key", true);

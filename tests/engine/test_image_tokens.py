@@ -17,6 +17,10 @@ SHOWN = [*PLAIN[:START], *(FIRST_IMAGE_TOKEN + token for token in PLAIN[START:EN
 class RequestImages:
     plain_prompt, failure, is_encoded = PLAIN, None, True
 
+    @property
+    def is_awaited(self):
+        return not self.is_encoded
+
     def ready_tokens(self, position):
         return 1 << 20 if self.is_encoded else START - position
 

@@ -1,5 +1,6 @@
 """Every response splits its time to first token, and refused requests are listed."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,9 +65,12 @@ def test_a_refused_request_is_listed_for_its_tenant_alone_and_without_its_text(c
     salt, unsalted = fresh_salt(), cramped.json("/overview")["requests"]
     assert cramped.call("/completion", {"prompt": [5] * 99_999} | salt)[0] == 400
     assert cramped.call("/v1/chat/completions", {"messages": HELLO, "grammar": "secret"} | salt)[0] == 400
+    assert cramped.call("/v1/completions", {"prompt": "a", "temperature": "hot"} | salt)[0] == 400
+    assert cramped.call("/v1/completions", json.dumps(salt).encode()[:-1])[0] == 400
     rows = cramped.json(f"/overview?cache_salt={salt['cache_salt']}")["requests"]
     assert [(row["state"], row["route"], row["error"]["type"]) for row in rows] == [
+        ("refused", "/v1/completions", "invalid_request_error"),
         ("refused", "/v1/chat/completions", "invalid_request_error"),
         ("refused", "/completion", "exceed_context_size_error"),
     ]
-    assert "secret" not in str(rows) and len(cramped.json("/overview")["requests"]) == len(unsalted)
+    assert "secret" not in str(rows) and cramped.json("/overview")["requests"] == unsalted

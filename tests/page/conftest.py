@@ -20,7 +20,7 @@ def server(tmp_path_factory):
     (model / "config.json").write_text(json.dumps(config))
     grammar = f'root ::= "{REPLY}" [a-z ]*'
     with Server(
-        "-m", model, "-np", 2, "-t", 1, "--api-key", KEY, "--grammar", grammar, "--ignore-eos", "--seed", 1
+        "-m", model, "-np", 2, "-t", 1, "--api-key", f"{KEY},other", "--grammar", grammar, "--ignore-eos", "--seed", 1
     ) as server:
         server.headers = {"Authorization": f"Bearer {KEY}"}
         yield server
@@ -52,10 +52,10 @@ def context(browser, server):
 
 @pytest.fixture
 def new_tab(context, server):
-    def open_tab():
+    def open_tab(key=KEY):
         page = context.new_page()
         page.goto(server.url)
-        enter_key(page)
+        enter_key(page, key)
         expect(page.get_by_role("status")).to_have_text("Ready")
         return page
 

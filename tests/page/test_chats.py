@@ -81,13 +81,14 @@ def test_what_was_deleted_is_erased_later(page):
     draft(page).fill("A secret draft")
     button(page, "Delete A secret chat").click()
     expect_questions(page)
-    chat(page, "Kept", "A secret turn")
-    button(page, "Delete question").last.click()
+    chat(page, "A secret turn", "Kept")
+    button(page, "Delete question").first.click()
     expect_questions(page, "Kept")
-    assert page.evaluate(ALL_STORED).count("secret") == 4
+    assert page.evaluate(ALL_STORED).count("secret") == 5
     page.clock.set_fixed_time(page.evaluate("Date.now()") / 1000 + 360)
     page.reload()
     expect_questions(page, "Kept")
+    expect(titles(page)).to_have_text(["Kept"])
     assert "secret" not in page.evaluate(ALL_STORED)
 
 
@@ -114,9 +115,11 @@ def test_another_tab_takes_over_the_reply_of_a_closed_one(page, new_tab, server)
     page.route(CHAT, cut_short)
     page.route("**/v1/stream/*", lambda route: route.abort())
     say(page, "Hi")
-    other = new_tab()
-    expect(other.locator(".running .text")).to_contain_text(REPLY)
+    stranger = new_tab("other")
+    expect(stranger.locator(".running .text")).to_contain_text(REPLY)
     page.close()
+    stranger.wait_for_timeout(5000)  # its key cannot resume the reply, so it must leave it alone
+    other = new_tab()
     assert reply(other) == expected(server, "Hi", 200)
 
 
@@ -135,7 +138,12 @@ def test_regenerating_and_editing_make_branches(page):
     draft(page).fill("half a thought")
     button(page, "Edit question").first.click()
     expect(draft(page)).to_have_value("one")
-    assert sent_texts(page, lambda: say(page, "uno")) == ["uno"]
+    draft(page).fill("uno")
+    page.keyboard.press("Escape")
+    expect(draft(page)).to_have_value("half a thought")
+    button(page, "Edit question").first.click()
+    expect(draft(page)).to_have_value("uno")
+    assert sent_texts(page, button(page, "Send").click) == ["uno"]
     expect_questions(page, "uno")
     expect(draft(page)).to_have_value("half a thought")
     reply(page)
@@ -174,6 +182,18 @@ def test_each_chat_keeps_its_draft(page, new_tab):
     expect(button(page, "Remove image 1")).to_be_visible()
 
 
+def test_a_draft_outlasts_what_another_tab_sends_or_deletes(page, new_tab):
+    limit_replies(page, 5)
+    chat(page, "one")
+    other = new_tab()
+    draft(page).fill("half a thought")
+    chat(other, "two")
+    button(other, "Delete one").click()
+    button(page, "Undo").click()
+    expect(draft(page)).to_have_value("half a thought")
+    expect(draft(new_tab())).to_have_value("half a thought")
+
+
 def test_an_export_restores_every_branch_and_a_bad_file_changes_nothing(page, browser, server):
     limit_replies(page, 40)
     chat(page, "zéro", "one", "two")
@@ -207,7 +227,7 @@ def test_an_export_restores_every_branch_and_a_bad_file_changes_nothing(page, br
 
     chat(page, "three")
     import_file(page, data)
-    page.wait_for_function("!document.getElementById('import-file').value")
+    expect(page.locator("#import-file")).to_have_value("")
     expect_questions(page, "one", "two", "three")
 
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.http.wire import wait_for_idle
-from tests.page.browsing import CHAT, REPLY, button, draft, enter_key, expected, limit_replies, reply, say
+from tests.page.browsing import CHAT, KEY, REPLY, button, draft, enter_key, expected, limit_replies, reply, say
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
 
@@ -167,9 +167,11 @@ def test_it_works_below_a_proxys_path_that_is_typed_without_its_slash(context, s
 def test_a_routers_page_chats_with_the_chosen_model_and_loads_no_other(context, tmp_path):
     for seed, name in enumerate(["a", "b <i>&c"]):
         write_tiny_model(tmp_path / name, seed=seed)
-    flags = ["--models-dir", tmp_path, "-n", 8, "--ignore-eos", "--api-prefix", "/llm"]
+    flags = ["--models-dir", tmp_path, "-n", 8, "--ignore-eos", "--api-prefix", "/llm", "--api-key", KEY]
     with Server(*flags, "--grammar", "root ::= [a-z]*") as router, context.new_page() as page:
+        router.headers = {"Authorization": f"Bearer {KEY}"}
         page.goto(router.url)
+        enter_key(page)
         expect(page.get_by_role("status")).to_have_text("Not loaded")
         page.get_by_label("Model").select_option(value="b <i>&c")
         say(page, "Hi")
@@ -177,4 +179,12 @@ def test_a_routers_page_chats_with_the_chosen_model_and_loads_no_other(context, 
         expect(page.locator("#requests li")).to_contain_text("8 generated")
         expect(page.get_by_role("option")).to_have_text(["a (not loaded)", "b <i>&c (loaded)"])
         expect(page.locator(".assistant summary").last).to_contain_text("waking the model")
+
+        (keyless := context.new_page()).goto(router.url)
+        button(keyless, "Cancel").click()
+        say(keyless, "Again")
+        expect(keyless.locator(".assistant footer").last).to_have_text("Waiting for an API key")
+        button(keyless, "API key").click()
+        enter_key(keyless)
+        assert reply(keyless, 2)
         assert [each["status"]["value"] for each in router.json("/models")["data"]] == ["unloaded", "loaded"]

@@ -10,6 +10,7 @@ from tests.page.browsing import (
     CHAT,
     button,
     chat,
+    dictate,
     draft,
     enter_key,
     expect_questions,
@@ -92,6 +93,26 @@ def test_a_wrong_key_can_be_cancelled_by_touch_and_a_message_waits_for_the_right
     enter_key(page)
     assert reply(page) == expected(server, "Hi", 50)
     expect(page.locator(".trouble, .problem").locator("visible=true")).to_have_count(0)
+
+
+def test_the_key_dialog_closes_when_no_key_is_wanted_any_more(page):
+    page.route("**/overview", lambda route: route.fulfill(status=401, json={"error": {"message": "Invalid API Key"}}))
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.unroute_all()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def test_many_replies_leave_the_browser_connections_for_the_rest(page):
+    dictate(page, "a", "[a-z ]*")
+    for number in range(5):
+        button(page, "New chat").click()
+        expect_questions(page)
+        say(page, f"Chat {number}")
+        expect_questions(page, f"Chat {number}")
+    expect(page.locator(".assistant footer")).to_have_text("Waiting for the replies in other chats")
+    for number in range(4):
+        button(page, f"Delete Chat {number}").dispatch_event("click")
+    expect(page.locator(".assistant .text")).to_contain_text("a")
 
 
 def test_bad_settings_are_named_as_they_are_typed_and_nothing_is_sent(page):

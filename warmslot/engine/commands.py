@@ -13,6 +13,7 @@ from warmslot.cache.checkpoints.keys import CheckpointKey
 from warmslot.cache.hashes import HashedTokens, PageKey
 from warmslot.cache.messages import IndexChanges, Origin, Save
 from warmslot.engine.messages import ActionResult, EngineStats, Lease, RequestFailure, StaleLeaseError
+from warmslot.engine.prompt_clock import PromptClock
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.errors import DeviceLostError
@@ -70,9 +71,10 @@ class Begin(Command[NeedsPages | StaleSearch | None]):
         self.lease, self.start, self.min_tokens = lease, start, min_tokens
 
     def bind(self, device: "DeviceCommands") -> Callable[[], NeedsPages | StaleSearch | None]:
-        prepared = device.prepare(self)
-        arrived = Begin(self.lease, self.start._replace(arrived_at=time.perf_counter()), self.min_tokens)
-        return partial(device.begin, arrived, prepared)
+        clock = PromptClock(time.perf_counter(), "preparing", self.start.time_parts_ms)
+        prepared, now = device.prepare(self), time.perf_counter()
+        start = self.start._replace(time_parts_ms=clock.read(now), arrived_at=now)
+        return partial(device.begin, Begin(self.lease, start, self.min_tokens), prepared)
 
 
 class Loaded(NamedTuple):

@@ -124,7 +124,9 @@ class Engine:
         """Opens a lease, which ends any older one, and begins a request under it. Returns the tokens found cached."""
         if not self.is_new(lease):
             raise StaleLeaseError(lease)
-        slot, request = self._slots[lease.slot_id], prepared.request
+        slot, request, now = self._slots[lease.slot_id], prepared.request, time.perf_counter()
+        clock = PromptClock(start.arrived_at or now, "others", start.time_parts_ms)
+        clock.switch(now, "restoring")
         self._close(slot, lease, None)
         slot.is_open = True
         grammar_state = self._grammar_state(request)
@@ -137,12 +139,13 @@ class Engine:
             state = CheckpointedState(self.checkpoints, start, opened.region, lease.slot_id, slot.state_key)
         context_tokens = self._limits.context_tokens
         seq = ActiveSequence(prepared, lease.slot_id, opened, state, self._shifter, grammar_state, context_tokens)
-        seq.clock = PromptClock(start.arrived_at or time.perf_counter(), start.restoring_s)
+        seq.clock = clock
         link_prefix_sharers(seq, self._seqs.values(), opened.found_tokens)
         self._idle.remove(slot.region)
         slot.region, slot.seq = opened.region, seq
         self._seqs[request.id] = seq
         self.saves.spare_slot_id = lease.slot_id
+        clock.switch(time.perf_counter(), "others")
         return opened.found_tokens
 
     def end(self, lease: Lease, keep_tokens: int | None) -> None:

@@ -1,4 +1,6 @@
-"""Splits the time that a sequence spends on the device before its first token."""
+"""Splits the time that a sequence spends in its slot and on the device before its first token."""
+
+from collections.abc import Sequence
 
 from warmslot.requests import TIME_PARTS, TimePart
 
@@ -6,10 +8,11 @@ from warmslot.requests import TIME_PARTS, TimePart
 class PromptClock:
     """Every moment from its start counts for exactly one part, or is shared with the work of others."""
 
-    def __init__(self, started_at: float, restoring_s: float) -> None:
-        self._seconds = dict.fromkeys(TIME_PARTS, 0.0) | {"restoring": restoring_s}
-        self._since, self._share = started_at, 1.0
-        self._part: TimePart = "others"
+    def __init__(self, started_at: float, part: TimePart, earlier_ms: Sequence[float] = ()) -> None:
+        """`earlier_ms` is a reading of the clock that this one follows."""
+        self._seconds = dict.fromkeys(TIME_PARTS, 0.0)
+        self._seconds.update((name, ms / 1000) for name, ms in zip(TIME_PARTS, earlier_ms, strict=False))
+        self._since, self._part, self._share = started_at, part, 1.0
 
     def switch(self, now: float, part: TimePart, share: float = 1.0) -> None:
         """Counts that share of the time from now on for `part`, and the rest for the work of others."""
@@ -23,7 +26,7 @@ class PromptClock:
         self._seconds[part] += seconds
         self._since += seconds
 
-    def stop(self, now: float) -> tuple[float, ...]:
+    def read(self, now: float) -> tuple[float, ...]:
         """Returns the milliseconds of each of TIME_PARTS."""
-        self.switch(now, "others")
+        self.switch(now, self._part, self._share)
         return tuple(seconds * 1000 for seconds in self._seconds.values())

@@ -429,7 +429,7 @@ class ActiveSequence:
         is_approximate, is_truncated, embedding, losses = region.is_approximate, self.dropped_tokens > 0, b"", 0
         time_parts_ms: tuple[float, ...] = ()
         if self.clock and (drawn or finish):
-            time_parts_ms, self.clock = self.clock.stop(now), None
+            time_parts_ms, self.clock = self.clock.read(now), None
         return EngineOutput(
             self.request.id,
             self.slot_id,

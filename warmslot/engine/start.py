@@ -36,7 +36,7 @@ class SequenceStart(NamedTuple):
     saves: SaveSchedule
     kept_tokens: int  # the most of the region's tokens that stay in place; the device keeps those that really match
     shifts: ShiftSearch | None = None
-    restoring_s: float = 0.0  # how long the slot has worked on its reuse plan
+    time_parts_ms: tuple[float, ...] = ()  # a reading of its `PromptClock` so far
     arrived_at: float = 0.0  # since when it has waited for the step thread, on the device's clock
 
     @classmethod

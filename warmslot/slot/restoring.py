@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from warmslot.cache.checkpoints.keys import CheckpointKey, parents_along
 from warmslot.cache.disk.slot_files import SlotFile
@@ -15,9 +16,11 @@ from warmslot.cache.hashes import TOKEN_BYTES, PageKey, chain
 from warmslot.cache.messages import Origin
 from warmslot.engine.commands import Begin, Command, DeviceCommands, Loaded, NeedsPages, StaleSearch
 from warmslot.engine.messages import Lease, RequestFailure
+from warmslot.engine.prompt_clock import PromptClock
 from warmslot.engine.start import SequenceStart
 from warmslot.errors import InvalidRequestError
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.requests import TimePart
 from warmslot.scheduler.plan import MIN_RESTORED_TOKENS, FromReplica, ReusePlan
 from warmslot.slot.saving import record_hit
 from warmslot.slot.transfers import KvCacheInfo, Load, Sleep, SourceReplica, TransferWorker
@@ -30,6 +33,7 @@ BATCHES, MIN_BATCH_BYTES = 8, 6 << 20
 REPLICA_PATIENCE_S = 0.5
 """How long a source replica that is still computing the prefix may get no further."""
 
+Answer = TypeVar("Answer")
 Reader = Callable[[PageKey, memoryview], int | None]
 """Reads a page into a buffer, and returns its size, or None if it has no such page."""
 
@@ -47,7 +51,8 @@ class Restore:
     is_wanted: Callable[[], bool]
 
     def __post_init__(self) -> None:
-        self._has_begun, self._restored_tokens, self._started_at = False, 0, time.perf_counter()
+        self._has_begun, self._restored_tokens = False, 0
+        self._clock = PromptClock(time.perf_counter(), "restoring")
         self._with_shifts = lru_cache(1)(self.start.with_shifts)  # a request that must wait tries to begin many times
 
     async def run(self, source: SourceReplica | None, saves: TransferWorker) -> None:
@@ -87,8 +92,8 @@ class Restore:
         while not self._has_begun and self.is_wanted():
             held = self.region_tokens
             start = self.start if held is None else self._with_shifts(held, cached_tokens)
-            start = start._replace(restoring_s=time.perf_counter() - self._started_at)
-            answer = await Begin(self.lease, start, min_tokens)
+            start = start._replace(time_parts_ms=self._clock.read(time.perf_counter()))
+            answer = await self._waited(Begin(self.lease, start, min_tokens), "others")
             if isinstance(answer, NeedsPages):
                 return answer
             if isinstance(answer, StaleSearch):
@@ -96,10 +101,17 @@ class Restore:
             self._has_begun = answer is None
         return None
 
+    async def _waited(self, step: Awaitable[Answer], part: TimePart) -> Answer:
+        """Counts the time of a step that restores nothing."""
+        started_at = time.perf_counter()
+        answer = await step
+        self._clock.move(time.perf_counter() - started_at, part)
+        return answer
+
     async def _first_page_to_load(self, tokens: int) -> int | None:
         """Waits until the device can take that many tokens. Returns None if the request begins or ends instead."""
         while (answer := await self._try_begin(tokens)) is not None and answer.first_page is None:
-            await Sleep()
+            await self._waited(Sleep(), "preemption")
         return None if answer is None else answer.first_page
 
     async def _from_replica(self, source: SourceReplica, plan: FromReplica) -> None:
@@ -138,7 +150,7 @@ class Restore:
             is_nearly_all = tokens >= plan.tokens - PAGE_TOKENS
             if is_nearly_all or not plan.is_computing or time.monotonic() > deadline or not self.is_wanted():
                 return tokens
-            await Sleep()
+            await self._waited(Sleep(), "others")
 
     async def _from_disk(self, store: DiskStore, saves: TransferWorker) -> None:
         """If the plan expects nearly all of the prompt in memory, the request tries to begin before the disk is read.
