@@ -29,7 +29,7 @@ TIME_PARTS: tuple[TimePart, ...] = get_args(TimePart)
 """These say what the time to first token was spent on."""
 
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
-"""With "rank", the one number of a reranker's classifier takes the place of an embedding."""
+"""These say how a prompt's hidden states become an embedding. "rank" gives a reranker's score in its place."""
 
 
 def _option(default: float, bounds: tuple[float, float] | None, flag: str = "", help: str = "", key: str = "") -> Any:

@@ -47,9 +47,8 @@ class RequestTrace:
         app = self._app = request.app
         chat = self._chat = request if isinstance(request, ChatRequest) else None
         self._request, self._choices, self._arrived_at = request, choices, ctx.arrived_at
-        self._scope = (
-            request.tenant + choices[0].request.adapters.digest
-        )  # sequences of other adapters are no near miss
+        # Sequences of other adapters are no near miss.
+        self._scope = request.tenant + choices[0].request.adapters.digest
         self._activity = app.activity_of(request.tenant)
         self._day = chat.conversation.day if chat and app.model.template.shows_date else None
         self._has_new_date = False
@@ -65,7 +64,7 @@ class RequestTrace:
         self._trace("received", **details, stream=bool(request.body.stream))
         self._row: dict[str, Any] = {"time": time.time(), "state": "queued", "generated_tokens": 0} | details
         self._activity.requests.appendleft(self._row)
-        self._submitted_ms, self._waking_ms = self._elapsed_ms(), ctx.waking_s * 1000
+        self._submitted_ms, self._waking_ms = 0.0, ctx.waking_s * 1000
         ctx.on_error = self._note_error
 
     def note_submission(self) -> None:

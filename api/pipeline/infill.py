@@ -38,8 +38,9 @@ class Infill:
     def cut_to_fit(
         self, prefix: Mixed, suffix: Mixed, start: Mixed, extra: Sequence[ExtraFile], reply: int
     ) -> list[int]:
-        """As in llama-server, the code nearest the cursor gets one batch, and the other files what the context leaves.
+        """Returns the tokens of an infill prompt whose texts are cut to fit the context.
 
+        As in llama-server, the code nearest the cursor gets one batch, and the other files what the context leaves.
         `start` is what has been typed of the middle, and `reply` the most tokens that may follow.
         """
         context, reply = self._app.context_tokens, max(reply, 0)

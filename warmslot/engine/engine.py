@@ -357,9 +357,10 @@ class Engine:
             batch = schedule_batch(seqs, self._idle, self.cache, self._budget, self._limits)
             if speculator and batch.lengths:
                 speculator.add_drafts(batch, overlap.is_overlapped)
+            rows = batch.rows or 1
             for seq in seqs:
                 if seq.clock:
-                    seq.switch_clock(seq.clock, batch.lengths[seq] / batch.rows if seq in batch.lengths else 0.0)
+                    seq.switch_clock(seq.clock, batch.lengths.get(seq, 0) / rows)
             if not batch.lengths:
                 return batch.is_copying
             overlap.submit(batch)

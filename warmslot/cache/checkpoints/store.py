@@ -132,13 +132,10 @@ class Checkpoints:
 
     def empty_device(self, room_bytes: int) -> None:
         """Moves the lasting checkpoints to RAM, as `PageCache.empty_pool` moves pages. No sequence may hold one."""
-        limit, sizes = (
-            self._given_ram_bytes,
-            (self.settings.kv.state_blob_bytes(each.position) for each in self._on_device),
-        )
-        self.settings = self.settings._replace(
-            ram_bytes=max(limit, min(self.ram_bytes + room_bytes, limit + sum(sizes)))
-        )
+        limit = self._given_ram_bytes
+        device_bytes = sum(self.settings.kv.state_blob_bytes(each.position) for each in self._on_device)
+        raised_limit = min(self.ram_bytes + room_bytes, limit + device_bytes)
+        self.settings = self.settings._replace(ram_bytes=max(limit, raised_limit))
         while self._on_device:
             self._evict(next(iter(self._on_device)))
         self.settings = self.settings._replace(ram_bytes=max(limit, self.ram_bytes))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmslot.cache.hashes import FULL_PAGE, TOKEN_BYTES, PageKey, shared_tokens
 from warmslot.kernels.paging import PAGE_TOKENS
+from warmslot.requests import Source
 
 if TYPE_CHECKING:  # they import numpy, which the scheduler does without
     from warmslot.cache.scores import Scores
     from warmslot.kernels.interface import QueuedBlob
-from warmslot.requests import Source
 
 _tokens_of = attrgetter("key.tokens")
 
