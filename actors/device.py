@@ -124,12 +124,13 @@ class DeviceActor(Watched):
     def _load(self, device_config: DeviceConfig, vocabulary: Vocabulary | None) -> KvCacheInfo:
         from warmslot.engine.encoder_cache import EncoderCache
         from warmslot.loading.builder import load_engine
+        from warmslot.loading.gpu import visible_to
         from warmslot.loading.sleep import Sleeper
         from warmslot.structured.manager import GrammarManager
 
         (weights, settings, limits, disk_bytes), channel = device_config, self._channel
-        if settings.hardware.device == "cuda" and settings.assigned.stages:  # this process runs the last stage
-            os.environ["CUDA_VISIBLE_DEVICES"] = settings.assigned.stages[-1].gpu
+        if settings.hardware.device == "cuda" and (ranks := settings.assigned.ranks):  # this process runs the last
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible_to(ranks[-1], ranks)
         # Building the grammars' tokenizer holds the GIL, so doing it for the first grammar would stall running streams.
         grammars = GrammarManager(vocabulary, limits.sequences, channel.wake) if vocabulary else None
         encoder_cache = EncoderCache(weights, settings, channel.wake)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -30,7 +30,7 @@ from warmslot.models.spec import (
     RopeSpec,
 )
 from warmslot.requests import EngineOutput, EngineRequest, SamplingParams
-from warmslot.settings import PipelineStage, Settings
+from warmslot.settings import Rank, Settings
 
 _DISTINCT_BLOCKS = 65_537  # a prime, so that rows which repeat them still differ
 
@@ -63,6 +63,10 @@ def _random_rows(kind: WeightType, rows: int, columns: int) -> NDArray[np.uint8]
     return np.resize(blocks, (rows, distinct.shape[1]))
 
 
+def _from_row(first: int, rows: int, read: Callable[[], NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    return read()[first:][:rows]
+
+
 def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     if "norm" in name:
         return np.ones(shape, np.float32)
@@ -70,17 +74,20 @@ def _random_vector(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     return -np.abs(values) if name.endswith("ssm_a") else values
 
 
-def random_weights(spec: ModelSpec, kind: WeightType) -> ModelWeights:
-    """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own."""
+def random_weights(spec: ModelSpec, kind: WeightType, is_shared: bool = True) -> ModelWeights:
+    """Matrices of one shape are overlapping views of one array on the host. On a device each has memory of its own.
+
+    Unless that array `is_shared`, each read makes it anew, and the weights can be sent to another process.
+    """
     expected = expected_tensors(spec)
     shapes = {name: info.shape for name, info in expected.items() if info.is_required or name == "output.weight"}
-    rows_of, codebook = cache(partial(_random_rows, kind)), random_codebook(LAYOUTS[kind]) if kind in LAYOUTS else None
+    codebook = random_codebook(LAYOUTS[kind]) if kind in LAYOUTS else None
+    made = cache(_random_rows) if is_shared else _random_rows
 
     def weight(first: int, shape: tuple[int, ...]) -> Weight:
         rows, columns = math.prod(shape[:-1]), shape[-1]
-        return Weight(
-            kind, rows, columns, lambda: rows_of(rows + len(shapes), columns)[first:][:rows], codebook=codebook
-        )
+        read = partial(_from_row, first, rows, partial(made, kind, rows + len(shapes), columns))
+        return Weight(kind, rows, columns, read, codebook=codebook)
 
     matrices = {name: weight(i, shape) for i, (name, shape) in enumerate(shapes.items()) if expected[name].is_matrix}
     vectors = {name: _random_vector(name, shape) for name, shape in shapes.items() if name not in matrices}
@@ -141,7 +148,7 @@ def driving(
         from warmslot.kernels.cuda.tuning import tune
 
         choices = tune(build_ops(weights), kv_shape(weights.spec), limits, tuning_s)
-        stage = PipelineStage(range(len(weights.spec.layers)), choices=tuple(choices.items()))
-        settings = settings.updated(stages=(stage,))
+        rank = Rank(range(len(weights.spec.layers)), choices=tuple(choices.items()))
+        settings = settings.updated(ranks=(rank,))
     with closing(load_engine(weights, limits, settings)) as engine:
         yield Driver(engine)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.low_rank import LowRank
+from warmslot.kernels.ranks.spans import Spans
 from warmslot.kernels.weights import Weight
 
 Vector = NDArray[np.float32]
@@ -102,6 +103,7 @@ class Matmul(Op):
     residual: bool = False
     adapters: tuple[LowRank, ...] = ()  # in the order of their first columns
     may_round: bool = False  # a backend may round float weights, and `x`, about as finely as F16 does
+    spans: Spans = ()  # for a shard of a matrix, those that it has in the whole; otherwise they follow from the shape
 
 
 class ActAndMul(Op):
@@ -160,10 +162,11 @@ class SigmoidGate(Op):
 
 
 class Experts(Op):
-    """Adds to `out` the weighted results of the `used` experts with a row's highest `scores`, the highest first.
+    """Adds to `out` the weighted results of the `used` experts with a row's highest `scores`.
 
     Of equal scores the lower index wins. Weights are a softmax of the chosen scores, or of all unless `renormalises`.
-    Expert e has the e-th equal part of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
+    Each span of `ranks/spans.py` adds its results, the highest first, and the tree of those sums is added to `out`.
+    Each held expert has an equal part of each matrix's rows and of each bias, and computes down(act(gate x, up x)):
 
         act(g, u) = activation(g) * u                                               without a limit
         act(g, u) = g' * sigmoid(alpha * g') * (u' + 1), g' = min(g, limit), u' = u clamped to +-limit
@@ -184,6 +187,11 @@ class Experts(Op):
     activation: Activation = "silu"
     scales: Vector | None = None  # a further factor in each expert's weight
     residual: bool = True  # if not, the sum replaces what `out` held
+    shard: range | None = None  # the experts whose weights this rank has; the others add nothing
+
+    @property
+    def held(self) -> range:
+        return self.shard or range(self.scores.width)
 
 
 class DeltaNet(Op):
@@ -315,6 +323,44 @@ class HiddenStates(Op):
 
     x: Buffer
     ops: tuple[Op, ...]
+    out: Buffer
+
+
+class Collective(Op):
+    """An operation that passes rows between ranks, through the runner's `Group`."""
+
+
+class Send(Collective):
+    """Passes the rows to the next rank's `Receive`."""
+
+    x: Buffer
+
+
+class Receive(Collective):
+    out: Buffer
+
+
+class Broadcast(Collective):
+    """Gives every rank the last rank's rows."""
+
+    out: Buffer
+
+
+class SumRanks(Collective):
+    """Adds every rank's `x` as a balanced tree, and then ends as a `Matmul` does."""
+
+    x: Buffer
+    ranks: int
+    out: Buffer
+    bias: Vector | None = None
+    residual: bool = False
+
+
+class GatherColumns(Collective):
+    """out = the first columns of all ranks' `x`, side by side."""
+
+    x: Buffer
+    ranks: int
     out: Buffer
 
 

@@ -82,7 +82,7 @@ class LayeredRunner(JoinedRunner):
         return [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
 
     def read_state(self, state: int, position: int) -> bytes:
-        parts = [_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
+        parts = [state_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
         recurrent, *rings = zip(*parts, strict=True)
         counts = [
             max(ring.kept_tokens(position) * bool(ring.pages.paged) for ring in shapes) for shapes in self._ring_shapes
@@ -143,7 +143,8 @@ def with_rows(batch: Sequence[SequenceChunk], rows: NDArray[np.float32]) -> list
     ]
 
 
-def _sections(kv: KvShape, blob: KvBlob, position: int) -> list[memoryview]:
+def state_sections(kv: KvShape, blob: KvBlob, position: int) -> list[memoryview]:
+    """Cuts a state's blob into those of the recurrent layers, the sliding-window cache and the tail."""
     return _cut(blob, [kv.recurrent_bytes, kv.window_ring.blob_bytes(position), kv.tail_ring.blob_bytes(position)])
 
 

@@ -13,7 +13,11 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.requests import CacheOptions, Pooling
 
 ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
+SplitMode = Literal["none", "layer", "tensor"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
+
+TENSOR_RANKS = 1, 2, 4, 8
+"""The numbers of devices that tensor parallelism takes."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class HardwareSettings:
     gpu_layers: int = 0  # the layers that a GPU takes; 0: as many as fit
     cpu_moe_layers: int = 0  # this many first layers keep their experts on the CPU
     fast_prefill: bool = False
-    splits_layers: bool | None = None  # pipeline parallelism; None: only if one GPU is too small
+    split_mode: SplitMode | None = None  # None: by layers, and only if one GPU is too small
     tensor_split: tuple[float, ...] = ()  # each device's share of the layers
     threads: int = 0  # 0: one for each physical core that is fast enough to gain
     device_timeout_s: int = 60  # 0: no timeout
@@ -128,20 +132,22 @@ class DraftSettings:
     ngram_draft_tokens: int = 48
 
 
-class PipelineStage(NamedTuple):
-    """The layers that one device runs, when a model is split for pipeline parallelism."""
+class Rank(NamedTuple):
+    """What one device runs: some layers in pipeline parallelism, or a shard of each in tensor parallelism."""
 
     layers: range
     gpu: str = ""  # as CUDA_VISIBLE_DEVICES names it
     switches: tuple[str, ...] = ()  # those with which the kernels passed their check on that GPU
     choices: tuple[tuple[str, Choice], ...] = ()  # what the tuner found there
+    shard: int = 0
+    shards: int = 1
 
 
 @dataclass(frozen=True)
 class Assignment:
     """What the server works out for a replica while it starts. No flag sets these."""
 
-    stages: tuple[PipelineStage, ...] = ()
+    ranks: tuple[Rank, ...] = ()
     has_peers: bool = False  # other replicas may read its pages
     host_replicas: int = 1  # the replicas that share this machine's memory and cores
     host_share_bytes: int = 0  # each one's part of the memory that was free before any loaded; 0: not measured yet

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warmslot.settings import Settings
+from warmslot.settings import TENSOR_RANKS, Settings
 
 Resources = Mapping[str, float]
 """The resources of one node, under Ray's names for them."""
@@ -28,11 +28,13 @@ def choose_resources(settings: Settings, nodes: Sequence[Resources]) -> list[Rep
     hardware, replicas = settings.hardware, settings.cluster.replicas
     if hardware.device == "cpu" or (hardware.device == "auto" and not ReplicaResources("GPU", 1).count_in(*nodes)):
         return [ReplicaResources("CPU", hardware.threads or _largest_size("CPU", replicas, nodes))]
-    if hardware.splits_layers is False:
+    if hardware.split_mode == "none":
         sizes = [1]
     elif stages := sum(map(bool, hardware.tensor_split)):
         sizes = [stages]
-    elif hardware.splits_layers:
+    elif hardware.split_mode == "tensor":
+        sizes = [max(size for size in TENSOR_RANKS if size <= _largest_size("GPU", replicas, nodes))]
+    elif hardware.split_mode:
         sizes = [_largest_size("GPU", replicas, nodes)]
     else:
         largest = _largest_size("GPU", replicas or 1, nodes)

@@ -194,8 +194,10 @@ class Supervisor:
         )
         if resources.kind == "CPU":
             return settings.updated(device="cpu")
+        if resources.size == 1:
+            return settings.updated(split_mode="none", tensor_split=())
         shares = tuple(filter(None, settings.hardware.tensor_split))
-        return settings.updated(splits_layers=resources.size > 1, tensor_split=shares if resources.size > 1 else ())
+        return settings.updated(split_mode=settings.hardware.split_mode or "layer", tensor_split=shares)
 
     def agreed(self, device_config: DeviceConfig, node: dict[str, Any]) -> DeviceConfig:
         """Checks a device's files, and gives it the context of the other replicas so that a reply ends alike on all."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import singledispatchmethod
 from itertools import groupby
 from mmap import PAGESIZE
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,6 +30,9 @@ from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.cpu.sampling.sampler import Sampler
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_spec import KvShape
+
+if TYPE_CHECKING:
+    from warmslot.kernels.ranks.group import Group
 
 DELTA_NET_TASKS_PER_THREAD = 2
 
@@ -59,9 +63,10 @@ class Lowering:
         limits: EngineLimits,
         threads: int,
         owner: "Lowering | None" = None,
+        group: "Group | None" = None,
     ) -> None:
         """`owner` has the pages and the states if the KV is borrowed."""
-        self._packed, self._kv, self._limits, self._threads = packed, kv, limits, threads
+        self._packed, self._kv, self._limits, self._threads, self._group = packed, kv, limits, threads, group
         self.pool: Pool = owner.pool if owner else Pool(kv, limits.pages, ops.key_frequencies(op_list, len(kv.paged)))
         self.states: States = States(kv, limits, owner.states if owner else None)
         self.inputs = inputs = StepInputs(limits, kv, self.states)
@@ -143,7 +148,7 @@ class Lowering:
                 for kernel in x.kernels:
                     self._by_rows(op.x, kernel)
             kernel = matmul_kernel(panels.type).bind(
-                **weight_arguments(panels),
+                **weight_arguments(panels, op.spans),
                 x=x.data,
                 x_stride=x.data.strides[0],
                 row_count=self.inputs.counts[counter:],
@@ -264,6 +269,14 @@ class Lowering:
     def _sample(self, op: ops.Sample) -> None:
         self.sampler = Sampler(self.plan.array(op.logits), op.logits.width, self._threads)
         self._by_rows(op.logits, self.sampler.kernel)
+
+    @_lower.register
+    def _collective(self, op: ops.Collective) -> None:
+        from warmslot.kernels.cpu.collectives import exchange  # it needs torch
+
+        assert self._group
+        buffer = op.x if isinstance(op, ops.Send) else vars(op)["out"]
+        self.plan.pause(self._counters(buffer).rows, exchange(op, self.plan, self._group))
 
     @_lower.register
     def _hidden_states(self, op: ops.HiddenStates) -> None:

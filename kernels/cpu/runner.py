@@ -1,6 +1,7 @@
 """The CPU's `ModelRunner`."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,10 @@ from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.progress import Progress
 from warmslot.kernels.sampler_io import SamplerOutput
 
-NUMERICS_VERSION = 3
+if TYPE_CHECKING:
+    from warmslot.kernels.ranks.group import Group
+
+NUMERICS_VERSION = 4
 """Raise it with any change that can alter a bit of KV: another rounding, order of a sum, split length or approximation.
 
 It goes into the hashes of stored pages. Otherwise old KV would mix with new, and results would depend on the cache.
@@ -35,13 +39,14 @@ class CpuRunner(BlockingRunner):
         threads: int,
         show_progress: bool = False,
         beside: "CpuRunner | None" = None,
+        group: "Group | None" = None,
     ) -> None:
         """Weights that the runner `beside` has already packed are shared with it, and so is borrowed KV."""
         shared: dict[Stack, Panels] = beside._packed if beside else {}
         stacks = (stack for op in ops for stack in weight_stacks(op) if stack not in shared)
         self._packed: dict[Stack, Panels] = shared | pack_all(stacks, threads, show_progress)
         owner = beside._lowering if beside and kv.is_borrowed else None
-        self._lowering: Lowering = Lowering(ops, self._packed, kv, limits, threads, owner)
+        self._lowering: Lowering = Lowering(ops, self._packed, kv, limits, threads, owner, group)
         lowering = self._lowering
         phases = lowering.plan.phases
         used = [kernel for phase in phases for bound in phase.kernels for kernel in bound.needed]
@@ -49,7 +54,7 @@ class CpuRunner(BlockingRunner):
         kernels = dict.fromkeys([*used, *(kernel for pool in pools for kernel in pool.kernels)])
         for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             _ = kernel.compiled
-        self._workers = Workers(phases, lowering.inputs.counts, threads)
+        self._workers = Workers(phases, lowering.inputs.counts, threads, lowering.plan.pauses)
 
     def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         sampler = self._lowering.sampler

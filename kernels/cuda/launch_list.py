@@ -35,6 +35,7 @@ from warmslot.kernels.ops import Buffer, Op
 
 if TYPE_CHECKING:
     from warmslot.kernels.cpu.moe.experts import HostExperts
+    from warmslot.kernels.ranks.group import Group
 
 Launch = Callable[[Step, int], None]
 """Launches an operation's kernels, given the step and the number of rows that its buffer has in that step."""
@@ -76,8 +77,9 @@ class LaunchList(ABC):
         borrowed: Mapping[Stack, Packed],
         owner: "LaunchList | None" = None,
         choices: Choices | None = None,
+        ranks: "Group | None" = None,
     ) -> None:
-        """`owner` has the pages and the states if the KV is borrowed."""
+        """`owner` has the pages and the states if the KV is borrowed. `ranks` are needed only to run collectives."""
         self._kv, self._limits, self._is_fast, self._allocate = kv, limits, is_fast, allocate
         self.choices, self._has_graphs = dict(choices or {}), not switches.is_set(switches.NO_GRAPHS)
         self.storage = Storage(limits, allocate, borrowed)
@@ -95,6 +97,7 @@ class LaunchList(ABC):
         self.sampler: sampling.Sampler | None = None
         self.moe_ops: list[ops.Experts] = []
         self.host: HostExperts | None = None  # set by the runner if any experts are offloaded to the CPU
+        self._joined = ranks
         self.products: list[tuple[ops.Matmul, plans.Product]] = []
         self.attentions: dict[str, tuple[ops.Attention, launching.AttentionKernel]] = {}  # by the name of their choice
         self._launches: list[_Emitted] = []
@@ -234,6 +237,11 @@ class LaunchList(ABC):
             self._loaders.append(partial(adapters.load_scales, self._scales[sampled_only], sampled_only))
         self.kernels.update(adapters.KERNELS)
         return adapters.Adapters(op, self.storage, self._scales[sampled_only])
+
+    @property
+    def _ranks(self) -> "Group":
+        assert self._joined
+        return self._joined
 
     @cached_property
     def _coordinates(self) -> torch.Tensor:

@@ -28,6 +28,8 @@ from warmslot.kernels.cuda.runtime.storage import stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
 from warmslot.kernels.kv_format import is_quantised
 from warmslot.kernels.ops import Buffer, Op
+from warmslot.kernels.ranks.group import add_neighbours
+from warmslot.kernels.ranks.spans import MOST_GPU_SPANS
 
 
 class Lowering(LaunchList):
@@ -157,7 +159,7 @@ class Lowering(LaunchList):
         storage, stride = self.storage, stride_of(op.out)
         parts = [storage.packed(stack) for stack in stacks(op.weights)]
         inputs = self._matmul_inputs(op.x, {input_form(part.type) for part in parts})
-        self.products.append((op, product := plans.Product(parts, storage.most_rows(op.out), self.choices)))
+        self.products.append((op, product := plans.Product(parts, storage.most_rows(op.out), self.choices, op.spans)))
         storage.reserve("partials", stride * product.partial_rows)
         self.kernels.update(product.kernels)
         low_rank = self._adapters(op) if op.adapters else None
@@ -294,6 +296,49 @@ class Lowering(LaunchList):
     def _sample(self, op: ops.Sample, later: Sequence[Op]) -> None:
         self.sampler = sampler = sampling.Sampler(self.storage.rows(op.logits), op.logits.width, self._allocate)
         self._emit(op.logits, lambda step, count: sampler.launch(count) if step.samples else None, *sampling.KERNELS)
+
+    @_add.register
+    def _send(self, op: ops.Send, later: Sequence[Op]) -> None:
+        x = self.storage.rows(op.x)
+        self._emit(op.x, lambda step, count: self._ranks.send(x[:count]))
+
+    @_add.register
+    def _receive(self, op: ops.Receive, later: Sequence[Op]) -> None:
+        out = self._target(op.out, F32).data
+        self._emit(op.out, lambda step, count: self._ranks.receive(out[:count]))
+
+    @_add.register
+    def _broadcast(self, op: ops.Broadcast, later: Sequence[Op]) -> None:
+        out = self._target(op.out, F32).data
+        self._emit(op.out, lambda step, count: self._ranks.broadcast(out[:count]))
+
+    @_add.register
+    def _sum_ranks(self, op: ops.SumRanks, later: Sequence[Op]) -> None:
+        """The ranks' rows become the partials of the next kernel's `Source`."""
+        storage, x, stride = self.storage, self.storage.rows(op.x), stride_of(op.out)
+        storage.reserve("partials", op.ranks * x.numel())
+        bias = None if op.bias is None else storage.vector(op.bias)
+        residual, splits = storage.rows(op.out) if op.residual else None, min(op.ranks, MOST_GPU_SPANS)
+        extras = 1.0, bias, int(bias is not None), residual, int(op.residual)
+
+        def launch(step: Step, count: int) -> None:
+            add_neighbours(self._ranks.all_gather(x[:count], storage.scratch["partials"]), splits)
+
+        def result(step: Step, count: int) -> Source:
+            return Source(storage.scratch["partials"], stride, splits, op.ranks // splits * count * stride, *extras)
+
+        self._emit(op.out, launch)
+        self._defer(op.out, result, later)
+
+    @_add.register
+    def _gather_columns(self, op: ops.GatherColumns, later: Sequence[Op]) -> None:
+        storage, x, out = self.storage, self.storage.rows(op.x), self._target(op.out, F32).data[:, : op.out.width]
+        storage.reserve("partials", op.ranks * x.numel())
+
+        def launch(step: Step, count: int) -> None:
+            self._ranks.gather_columns(x[:count], op.x.width, storage.scratch["partials"], out[:count])
+
+        self._emit(op.out, launch)
 
     @_add.register
     def _hidden_states(self, op: ops.HiddenStates, later: Sequence[Op]) -> None:

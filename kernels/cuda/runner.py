@@ -23,9 +23,10 @@ from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.progress import Progress
+from warmslot.kernels.ranks.group import Group
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
-NUMERICS_VERSION = 3
+NUMERICS_VERSION = 4
 """Raise it with any change that can alter a bit of KV, since it is part of every page hash."""
 
 MOST_GRAPHS = 128
@@ -77,13 +78,16 @@ class CudaRunner(ModelRunner):
         host_threads: int = 1,
         beside: "CudaRunner | None" = None,
         choices: Choices | None = None,
+        group: Group | None = None,
     ) -> None:
         """`host_threads` compute the experts that are `on_host`. `beside` shares its weights and any borrowed KV."""
         hardware = "simulator" if SIMULATED else f"sm_{device.architecture()}"
         self.numerics = f"cuda/{hardware}/{NUMERICS_VERSION}" + "/fast-prefill" * fast_prefill
         borrowed = beside._lowering.storage.weights if beside else {}
         owner = beside._lowering if beside and kv.is_borrowed else None
-        self._lowering: Lowering = Lowering(ops, kv, limits, fast_prefill, device.zeros, borrowed, owner, choices)
+        self._lowering: Lowering = Lowering(
+            ops, kv, limits, fast_prefill, device.zeros, borrowed, owner, choices, group
+        )
         lowering = self._lowering
         lowering.storage.upload(show_progress)
         kernels = sorted(lowering.kernels, key=attrgetter("name"))

@@ -22,6 +22,7 @@ from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.layouts import WeightType
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
+from warmslot.kernels.ranks.spans import Spans
 from warmslot.kernels.weights import Weight
 
 LEAST_GAIN = 0.03
@@ -120,9 +121,9 @@ class _Bench:
         return Choice(tuple(chosen), times[chosen], times[default])
 
 
-def _matmul_bench(all_weights: Sequence[tuple[Weight, ...]], most_tokens: int) -> _Bench:
+def _matmul_bench(all_weights: Sequence[tuple[Weight, ...]], most_tokens: int, spans: Spans = ()) -> _Bench:
     x, out = ops.Buffer(all_weights[0][0].columns), ops.Buffer(sum(weight.rows for weight in all_weights[0]))
-    op_list = [ops.Matmul(x, weights, out) for weights in all_weights]
+    op_list = [ops.Matmul(x, weights, out, spans=spans) for weights in all_weights]
     return _Bench(op_list, _NO_KV, EngineLimits(most_tokens, 1, most_tokens, 1), x, out)
 
 
@@ -134,7 +135,7 @@ def _matmul_trials(alike: Sequence[tuple[ops.Matmul, Product]], repeats: int) ->
     """Takes the sizes that are powers of two first, in case time runs out."""
     most_tokens = max(product.most_tokens for _, product in alike)
     count = min(-(-STREAMED_BYTES // sum(part.data.nbytes for part in alike[0][1].parts)), MOST_MATRICES)
-    bench = _matmul_bench([op.weights for op, _ in alike[:count]], most_tokens)
+    bench = _matmul_bench([op.weights for op, _ in alike[:count]], most_tokens, alike[0][0].spans)
     bench.lowering.storage.upload(False)
     _, product = bench.lowering.products[0]
     for size in sorted(batch_sizes(most_tokens), key=lambda size: size.bit_count() > 1):

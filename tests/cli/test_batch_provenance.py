@@ -132,7 +132,7 @@ def test_every_setting_is_known_to_change_results_or_not():
         hf_token offline vision_on_gpu media_path fetches_images fetches_private_urls aliases tags replay_replies
         hosts allowed_hosts port api_keys timeout_s slots_endpoint metrics_endpoint web_page ping_interval_s
         cors_origins cors_methods cors_headers cors_credentials trace_path device gpus gpu_layers cpu_moe_layers
-        splits_layers tensor_split stages ray_address replicas host_replicas host_share_bytes least_context_tokens
+        split_mode tensor_split ranks ray_address replicas host_replicas host_share_bytes least_context_tokens
         has_peers host_models reserved_bytes models_dir models_preset models_max autoloads sleep_idle_s api_prefix
         ssl_key_file ssl_cert_file log_file
         token_port move_rate_mb device_timeout_s resume_timeout_s drain_timeout_s slots kv_unified context_tokens

@@ -140,9 +140,9 @@ def test_splits_follow_the_number_of_blocks(card):
     """The down projection has 16 blocks of the widest tile for each 128 tokens."""
     card(132, 227)
     down = products_of_8b({})[3]
-    assert down.plan(256) == (plans.WIDE, 1, 4) and down.plan(1024) == (plans.WIDE, 1, 1)
+    assert down.plan(256) == (plans.WIDE, 1, 4) and down.plan(1024) == (plans.WIDE, 1, 2)
     card(32, 99)
-    assert products_of_8b({})[3].plan(256) == (plans.WIDE, 1, 1)
+    assert products_of_8b({})[3].plan(256) == (plans.WIDE, 1, 2)
 
 
 def test_steps_are_sized_in_whole_waves_or_by_the_tuners_times(card):
@@ -158,7 +158,7 @@ def test_steps_are_sized_in_whole_waves_or_by_the_tuners_times(card):
 def test_a_recorded_plan_that_does_not_suit_is_ignored(card):
     card(132, 227)
     default = (down := products_of_8b({})[3]).plan(8)
-    for recorded, expected in ((0, 0, 1), (0, 0, 1)), ((0, 1, 9), default), ((), default):
+    for recorded, expected in ((0, 0, 2), (0, 0, 2)), ((0, 1, 9), default), ((), default):
         assert products_of_8b({down.choice_name(8): Choice(recorded, 0, 0)})[3].plan(8) == expected
 
 

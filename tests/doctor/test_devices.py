@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from benchmarks.gpu_models import llama, random_weights
 from tests.kernels.parts import random_model
 from warmslot.errors import NotEnoughMemoryError, StartupError
 from warmslot.flags.parsing import parse_flags
@@ -41,19 +42,19 @@ class Driver:
 def choose(monkeypatch):
     """The child process's work is done in this one. With `usable`, the GPU is taken to be sound."""
 
-    def choose(line, driver, usable=False, most_layers=99, failures=0):
+    def choose(line, driver, usable=False, most_layers=99, failures=0, weights=WEIGHTS):
         async def preflight(weights, settings, fallbacks):
-            if len(settings.assigned.stages[0].layers) > most_layers:
+            if len(settings.assigned.ranks[0].layers) > most_layers:
                 raise NotEnoughMemoryError("not enough GPU memory")
             if fallbacks < failures:
                 raise gpu.FailedCheckError(f"check {fallbacks} fails")
-            stage = settings.assigned.stages[0]._replace(switches=devices.FALLBACKS[:fallbacks])
+            stage = settings.assigned.ranks[0]._replace(switches=devices.FALLBACKS[:fallbacks])
             return (plan_limits(weights, settings), stage) if usable else gpu.open_gpu()
 
         monkeypatch.setattr(devices, "_preflight", preflight)
         for module in devices, gpu:
             monkeypatch.setattr(module, "load_driver", lambda: driver)
-        return asyncio.run(devices.choose_device(WEIGHTS, parse_flags(line.split(), {})[0]))[0]
+        return asyncio.run(devices.choose_device(weights, parse_flags(line.split(), {})[0]))[0]
 
     variables = {name: value for name, value in os.environ.items() if "CUDA" not in name}
     monkeypatch.setattr(os, "environ", variables)
@@ -125,7 +126,7 @@ def test_a_driver_that_is_older_than_the_installed_libraries_names_the_extra_for
 @pytest.mark.parametrize("failures", range(4))
 def test_a_failed_check_is_tried_again_with_one_more_switch_each_time(choose, caplog, failures):
     order = "WARMSLOT_DISABLE_DEPENDENT_LAUNCH", "WARMSLOT_DISABLE_CUDA_GRAPHS", "WARMSLOT_PLAIN_TILES"
-    [stage] = choose("", Driver(), usable=True, failures=failures).assigned.stages
+    [stage] = choose("", Driver(), usable=True, failures=failures).assigned.ranks
     assert stage.switches == order[:failures]
     assert caplog.messages == [
         f"check {at} fails; trying again with {name}=1" for at, name in enumerate(stage.switches)
@@ -149,7 +150,7 @@ def test_the_simulator_is_never_chosen_unasked(choose):
 def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, shown):
     if visible:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
-    assert choose(f"--device {name}", Driver(), usable=True).assigned.stages[-1].gpu == shown
+    assert choose(f"--device {name}", Driver(), usable=True).assigned.ranks[-1].gpu == shown
 
 
 @pytest.mark.parametrize(
@@ -158,9 +159,24 @@ def test_a_gpus_number_counts_among_the_visible_ones(choose, visible, name, show
 )
 def test_a_model_is_split_if_it_is_asked_for_or_too_large(choose, line, most_layers, gpus):
     os.environ["CUDA_VISIBLE_DEVICES"] = "4,6"
-    stages = choose(line, Driver(), usable=True, most_layers=most_layers).assigned.stages
+    stages = choose(line, Driver(), usable=True, most_layers=most_layers).assigned.ranks
     assert ",".join(stage.gpu for stage in stages) == gpus and os.environ["CUDA_VISIBLE_DEVICES"] == "4,6"
     assert [layer for stage in stages for layer in stage.layers] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "gpus"), [("-sm tensor", "4,6"), ("-sm row -ts 0,3,1", "6,7"), ("-sm tensor -dev CUDA2", "7")]
+)
+def test_tensor_parallelism_takes_as_many_gpus_as_it_can(choose, line, gpus):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "4,6,7"
+    weights = random_weights(llama(2, 64, 64, 2, 2, 32, 32), "f16")
+    ranks = choose(line, Driver(), usable=True, weights=weights).assigned.ranks
+    assert ",".join(rank.gpu for rank in ranks) == gpus
+    assert [(rank.layers, rank.shard, rank.shards) for rank in ranks] == [
+        (range(2), at, len(ranks)) for at in range(len(ranks))
+    ]
+    with pytest.raises(StartupError, match="takes 2, 4 or 8 devices, not 3"):
+        choose("-sm tensor -ts 1,1,1", Driver(), usable=True)
 
 
 @pytest.mark.parametrize("line", ["-sm none", "-dev CUDA1"])
@@ -171,5 +187,5 @@ def test_a_model_that_may_not_be_split_is_refused(choose, line):
 
 
 def test_a_line_for_two_gpus_still_runs_on_a_cpu(choose, caplog):
-    assert choose("-sm layer -ts 1,1", None).assigned.stages == () and "ignoring --split-mode" in caplog.text
-    assert len(choose("-sm layer -ts 1,1 --device cpu", None).assigned.stages) == 2
+    assert choose("-sm layer -ts 1,1", None).assigned.ranks == () and "ignoring --split-mode" in caplog.text
+    assert len(choose("-sm layer -ts 1,1 --device cpu", None).assigned.ranks) == 2

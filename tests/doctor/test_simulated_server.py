@@ -145,7 +145,7 @@ def test_what_the_doctor_tunes_is_used_by_the_next_start_and_reported(
     monkeypatch.setattr(os, "environ", os.environ | variables)
     settings = Settings.of(model=str(toy_model), device="cuda", context_tokens=64)
     chosen, _ = asyncio.run(choose_device(open_model(settings).weights, settings))
-    assert dict(chosen.assigned.stages[0].choices).keys() == tuned
+    assert dict(chosen.assigned.ranks[0].choices).keys() == tuned
 
 
 def test_a_gpu_sleeps_and_wakes_warm(toy_model, simulated, cold):
@@ -163,8 +163,10 @@ def test_each_replica_and_stage_gets_a_gpu_of_its_own(server, simulated, tmp_pat
     flags = "-m", tmp_path, "--device", "cuda", "-np", "1", "-c", "64", "-b", "4"
     with Server(*flags, "--replicas", 2, "-ts", "1,1", env=simulated | {"CUDA_VISIBLE_DEVICES": "3,4,5,6"}) as split:
         family = psutil.Process(split.process.pid).children(recursive=True)
-        workers = [each for each in family if "warmslot.loading.pipeline_worker" in each.cmdline()]
+        workers = [each for each in family if "warmslot.loading.parallel.worker" in each.cmdline()]
         logged = re.findall(r"layers (\d) to \d run on GPU (\d)", "".join(split.log))
         assert sorted(gpu for _, gpu in logged) == list("3456")
-        assert {each.environ()["CUDA_VISIBLE_DEVICES"] for each in workers} == {gpu for at, gpu in logged if at == "0"}
+        assert {each.environ()["CUDA_VISIBLE_DEVICES"][0] for each in workers} == {
+            gpu for at, gpu in logged if at == "0"
+        }
         assert complete(split, [5, 9], id_slot=0, n_predict=1) == complete(split, [5, 9], id_slot=1, n_predict=1)

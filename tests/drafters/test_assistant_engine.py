@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -22,7 +23,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading.model import open_model
 from warmslot.requests import SamplingParams
-from warmslot.settings import DiskSettings, PipelineStage
+from warmslot.settings import DiskSettings, Rank
 
 pytestmark = pytest.mark.slow
 
@@ -32,18 +33,19 @@ HOT = SamplingParams(seed=1, temperature=25, top_k=0, top_p=1, min_p=0)
 
 @pytest.fixture(scope="module")
 def settings_of(folder_of, tmp_path_factory):
+    model_of = partial(folder_of, intermediate_size=128)
     assistants = {
-        family: write_assistant(tmp_path_factory.mktemp("assistant"), folder_of(family))
+        family: write_assistant(tmp_path_factory.mktemp("assistant"), model_of(family), text={"hidden_size": 64})
         for family in ("gemma4", "gemma4_moe")
     }
     sizes = {"slots": 3, "context_tokens": 1024, "batch_tokens": 48, "cache_ram_mb": 16, "checkpoint_ram_mb": 32}
     return lambda family="gemma4", **fields: drafted(
-        folder_of(family), assistants[family], kind="draft-mtp", **sizes | fields
+        model_of(family), assistants[family], kind="draft-mtp", **sizes | fields
     )
 
 
 def stages(*cuts):
-    return tuple(PipelineStage(range(start, stop)) for start, stop in pairwise(cuts))
+    return tuple(Rank(range(start, stop)) for start, stop in pairwise(cuts))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +54,10 @@ def stages(*cuts):
         ("gemma4", {}),
         ("gemma4", {"swa_full": True, "context_tokens": 640}),
         ("gemma4_moe", {"kv_format": KvFormat.of("kvarn4", "kvarn4"), "context_tokens": 640}),
-        ("gemma4_moe", {"stages": stages(0, 2, 4)}),
+        ("gemma4_moe", {"ranks": stages(0, 2, 4)}),
+        ("gemma4_moe", {"ranks": tuple(Rank(range(4), shard=shard, shards=2) for shard in range(2))}),
     ],
-    ids=["windows", "whole windows in a small pool", "KVarN in a small pool", "split"],
+    ids=["windows", "whole windows in a small pool", "KVarN in a small pool", "split", "tensor parallel"],
 )
 def test_chats_beside_a_cancelled_one_equal_cold_runs(settings_of, family, fields):
     settings, rng = settings_of(family, **fields), random.Random(0)
@@ -64,7 +67,7 @@ def test_chats_beside_a_cancelled_one_equal_cold_runs(settings_of, family, field
         seconds = [replace(follow_up(rng, each, rig.tokens(each)), sampling=HOT) for each in firsts]
         seconds, _ = run_together(rig, rng, seconds, None)
     requests = firsts + seconds
-    assert [rig.result(each) for each in requests] == cold(settings.updated(stages=()), *requests)
+    assert [rig.result(each) for each in requests] == cold(settings.updated(ranks=()), *requests)
     assert sum(rig.outputs[each.id][-1].cached_tokens for each in seconds) > 2 * 130
     accepted, drafted_tokens = map(sum, zip(*(counts(rig, each) for each in requests), strict=True))
     assert 20 < accepted < drafted_tokens - 20
@@ -151,4 +154,4 @@ def test_an_embedding_in_the_same_steps_changes_neither_itself_nor_a_draft(setti
 
 def test_a_split_between_the_layers_that_it_reads_is_refused(settings_of):
     with pytest.raises(StartupError, match="reads the KV of layer 2, and the last device starts at layer 3"):
-        serving(settings_of("gemma4_moe", stages=stages(0, 3, 4))).__enter__()
+        serving(settings_of("gemma4_moe", ranks=stages(0, 3, 4))).__enter__()

@@ -22,7 +22,7 @@ from warmslot.loading import builder
 from warmslot.loading.model import open_model
 from warmslot.loading.offload import host_layers, split_layers
 from warmslot.models.architecture import kv_shape
-from warmslot.settings import DiskSettings, PipelineStage, Settings
+from warmslot.settings import DiskSettings, Rank, Settings
 
 SWITCHED_ON = {"use_sliding_window": True, "sliding_window": 24}
 MODELS = {
@@ -129,7 +129,7 @@ def test_slot_files_open_and_are_recomputed_if_their_layers_were_whole(folder_of
 def test_a_model_without_a_paged_layer_is_split_anywhere(folder_of):
     weights, settings = load(folder := folder_of("mistral")).weights, settings_of(folder)
     assert (host_layers(weights.spec, 1), split_layers(weights.spec, 0, (1, 1))) == (1, [range(1), range(1, 2)])
-    first = settings.updated(stages=(PipelineStage(range(1)),))
+    first = settings.updated(ranks=(Rank(range(1)),))
     assert builder.plan_limits(weights, first) == builder.plan_limits(weights, settings)
 
 

@@ -197,7 +197,7 @@ def test_sleep_gives_the_weights_back_to_the_system_each_time():
 
 def test_sleep_ends_the_other_stages_and_waking_brings_back_the_vision_encoder(tmp_path):
     def stages():
-        return actors(server, "pipeline_worker")
+        return actors(server, "parallel.worker")
 
     def ask(width):
         content = [{"type": "image_url", "image_url": {"url": url_of(noise(width, 32))}}]

@@ -74,6 +74,7 @@ def test_simulated_chats_reuse_their_history_where_round_robin_does_not():
         ("--replicas auto", [{"CPU": 8}, {"GPU": 6, "CPU": 8}], "1 GPU, 2 GPUs, 4 GPUs, 6 GPUs"),
         ("--replicas 4", [{"GPU": 4}, {"GPU": 4}], "1 GPU, 2 GPUs"),
         ("--replicas 2 -sm layer", [{"GPU": 8}], "4 GPUs"),
+        ("--replicas 2 -sm tensor", [{"GPU": 6}], "2 GPUs"),
         ("--replicas 2 -sm none", [{"GPU": 8}], "1 GPU"),
         ("--replicas 2 -ts 3,0,1", [{"GPU": 8}], "2 GPUs"),
         ("--replicas auto --device cuda", [{"CPU": 8}], "1 GPU"),

@@ -14,7 +14,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading import devices
 from warmslot.loading.builder import host_memory
-from warmslot.settings import PipelineStage, Settings
+from warmslot.settings import Rank, Settings
 
 NODE = {"NodeID": "a", "Resources": {"CPU": 2}}
 PARTS = {
@@ -70,5 +70,5 @@ async def test_a_check_of_the_gpu_that_does_not_end_is_killed(monkeypatch):
     monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.001)
     before = psutil.Process().children()
     with pytest.raises(StartupError, match="checking the GPU did not end within"):
-        await devices._preflight(None, Settings.of(stages=(PipelineStage(range(1)),)), 0)
+        await devices._preflight(None, Settings.of(ranks=(Rank(range(1)),)), 0)
     assert psutil.Process().children() == before

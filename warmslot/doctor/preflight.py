@@ -25,7 +25,7 @@ from warmslot.logs import start_logging
 from warmslot.machine import is_simulated
 from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, PipelineStage
+from warmslot.settings import DeviceSettings, Rank
 from warmslot.speculative.building import drafter_ops
 
 log = logging.getLogger("warmslot.doctor")
@@ -49,8 +49,8 @@ def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
 
 def preflight(
     weights: ModelWeights, settings: DeviceSettings, fallbacks: int = 0, tunes_at_length: bool = False
-) -> tuple[EngineLimits, PipelineStage]:
-    """Returns the limits, and the settings' stage with the way to launch kernels on its GPU.
+) -> tuple[EngineLimits, Rank]:
+    """Returns the limits, and the settings' rank with the way to launch kernels on its GPU.
 
     Unless the record has a pass already, the check runs with the first `fallbacks` of `switches.FALLBACKS` set.
     """
@@ -75,8 +75,8 @@ def preflight(
     choices = _choices(Offload.of(weights, settings), limits, fingerprint, tunes_at_length)
     if not tunes_at_length:
         log.info("running on %s, with KV for %d tokens", gpu.name, limits.pages * PAGE_TOKENS)
-    *_, stage = PipelineStage(range(len(weights.spec.layers))), *settings.assigned.stages
-    return limits, stage._replace(switches=switches.all_set(), choices=tuple(choices.items()))
+    *_, rank = Rank(range(len(weights.spec.layers))), *settings.assigned.ranks
+    return limits, rank._replace(switches=switches.all_set(), choices=tuple(choices.items()))
 
 
 def _fingerprint_to_use(own: dict[str, Any], features: set[str], fallbacks: int) -> dict[str, Any]:

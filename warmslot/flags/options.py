@@ -205,8 +205,8 @@ SECTIONS["Device"] = (
     ),
     option(
         "-sm --split-mode MODE $",
-        "splits_layers",
-        "layer splits a model over the GPUs, and none never does (default: if one is too small)",
+        "split_mode",
+        "layer, tensor (or row), or none (default: layer, if one GPU is too small)",
         values.split_mode,
     ),
     option("-ts --tensor-split LIST $", "tensor_split", "each GPU's share of the layers, as in 3,1", values.shares),

@@ -110,9 +110,10 @@ def device(text: str) -> tuple[str, tuple[int, ...]]:
     return "cpu" if name == "none" else name, ()
 
 
-def split_mode(text: str) -> bool:
-    """Returns whether to split the model. llama-server's other modes give the same replies as a split by layers."""
-    return choice("none", "layer", "row", "tensor")(text) != "none"
+def split_mode(text: str) -> str:
+    """llama-server's `row` is its older form of tensor parallelism."""
+    mode = choice("none", "layer", "row", "tensor")(text)
+    return "tensor" if mode == "row" else mode
 
 
 def shares(text: str) -> tuple[float, ...]:

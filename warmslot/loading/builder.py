@@ -25,8 +25,9 @@ from warmslot.machine import available_memory_bytes, usable_cores
 from warmslot.models.architecture import active_block_weights, kv_shape
 from warmslot.models.decoder import prefill_layers
 from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, Drafter, DraftSettings, PipelineStage
+from warmslot.settings import DeviceSettings, Drafter, DraftSettings, Rank
 from warmslot.speculative.building import (
+    Build,
     LastPart,
     assisted_runner,
     drafter_ops,
@@ -36,6 +37,7 @@ from warmslot.speculative.building import (
 )
 
 if TYPE_CHECKING:
+    from warmslot.kernels.ranks.group import Group
     from warmslot.structured.manager import GrammarManager
 
 log = logging.getLogger("warmslot.engine")
@@ -43,6 +45,7 @@ log = logging.getLogger("warmslot.engine")
 BASE_PROCESS_BYTES = 700 << 20
 SLOT_PROCESS_BYTES = 50 << 20
 GPU_RESERVE_BYTES = 512 << 20  # for the kernels' code, the graphs and the allocator's rounding
+NCCL_BYTES = 512 << 20  # an estimate of its kernels and buffers
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 2048
 PACKED_TOKENS = 2048
 """A request to an encoder may pack inputs up to this many tokens."""
@@ -83,10 +86,10 @@ def gpu_memory(weights: ModelWeights, settings: DeviceSettings, free_bytes: int)
         ops, is_fast = offload.device_ops(), settings.hardware.fast_prefill
         own = encoder_limits(limits) if weights.spec.encoder else limits
         runner_bytes = device_bytes(ops, offload.device_kv, own, is_fast)
-        if (drafter := weights.drafter) and offload.is_last:
+        if (drafter := offload.weights.drafter) and offload.is_last:
             sizes = drafter_sizes(drafter, limits, offload.device_layers)
             runner_bytes += device_bytes(drafter_ops(drafter, offload.device_layers), *sizes, is_fast, ops)
-        return runner_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES
+        return runner_bytes - offload.device_weight_bytes + GPU_RESERVE_BYTES + NCCL_BYTES * offload.is_split
 
     return Memory("GPU memory", free_bytes, working_bytes, "the buffers of a step")
 
@@ -140,7 +143,7 @@ def state_choices(most: int, slots: int) -> list[int]:
 def device_weight_bytes(weights: ModelWeights, settings: DeviceSettings) -> int:
     """Counts the vision encoder too, if it lies on the settings' device."""
     offload = Offload.of(weights, settings)
-    holds_encoder = offload.is_last and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
+    holds_encoder = offload.samples and (settings.hardware.device != "cuda" or settings.vision.vision_on_gpu)
     return offload.device_weight_bytes + (weights.vision.nbytes if weights.vision and holds_encoder else 0)
 
 
@@ -266,23 +269,28 @@ def load_runner(weights: ModelWeights, limits: EngineLimits, settings: DeviceSet
     """Builds one runner for the whole model and its drafter, however many devices they lie on."""
     offload, build = Offload.of(weights, settings), partial(build_runner, settings=settings, show_progress=True)
     if weights.drafter and weights.has_assistant:  # refuses a split before any weight is loaded
-        drafter_ops(
-            weights.drafter, stages[-1].layers if (stages := settings.assigned.stages) else offload.device_layers
-        )
+        drafter_ops(weights.drafter, ranks[-1].layers if (ranks := settings.assigned.ranks) else offload.device_layers)
     if weights.spec.encoder:
         return EncoderRunner(build(offload.device_ops(), offload.device_kv, encoder_limits(limits)), offload.device_kv)
-    if len(settings.assigned.stages) > 1:
-        from warmslot.loading.pipeline_parallel import PipelineParallelRunner  # it needs torch
+    device: ModelRunner
+    if len(ranks := settings.assigned.ranks) < 2:
+        part = LastPart(weights, offload.device_layers, offload.device_ops())
+        device = build(part.ops, offload.device_kv, limits)
+        build_drafter: Build = partial(build, beside=device)
+    elif ranks[0].shards > 1:
+        from warmslot.loading.parallel.tensor import TensorParallelRunner  # it needs torch
 
-        device: ModelRunner = (pipeline := PipelineParallelRunner(weights, limits, settings, build_runner))
-        last, part = pipeline.last, pipeline.last_part
+        device = tensor = TensorParallelRunner(weights, limits, settings, build_runner)
+        part, build_drafter = tensor.last_part, tensor.build_drafter
     else:
-        part = LastPart(offload.device_layers, offload.device_ops())
-        device = last = build(part.ops, offload.device_kv, limits)
+        from warmslot.loading.parallel.pipeline import PipelineParallelRunner
+
+        device = pipeline = PipelineParallelRunner(weights, limits, settings, build_runner)
+        part, build_drafter = pipeline.last_part, partial(build, beside=pipeline.last)
     target = offload.runner(partial(build, limits=limits, settings=settings.updated(device="cpu")), device)
     if not weights.drafter:
         return target
-    options = weights, limits, partial(build, beside=last), settings.draft.min_probability
+    options = weights, limits, build_drafter, settings.draft.min_probability
     return assisted_runner(target, part, *options) if weights.has_assistant else drafting_runner(target, *options)
 
 
@@ -293,6 +301,7 @@ def build_runner(
     settings: DeviceSettings,
     show_progress: bool = False,
     beside: Any = None,
+    group: "Group | None" = None,
 ) -> ModelRunner:
     """Imports a backend only here, since the front end needs neither and a CPU server needs no torch.
 
@@ -302,11 +311,11 @@ def build_runner(
     if settings.hardware.device == "cuda":
         from warmslot.kernels.cuda.runner import CudaRunner
 
-        *_, stage = PipelineStage(range(0)), *settings.assigned.stages
-        switches.turn_on(stage.switches)
+        *_, rank = Rank(range(0)), *settings.assigned.ranks
+        switches.turn_on(rank.switches)
         is_fast = settings.hardware.fast_prefill
-        return CudaRunner(ops, kv, limits, is_fast, show_progress, threads, beside, dict(stage.choices))
+        return CudaRunner(ops, kv, limits, is_fast, show_progress, threads, beside, dict(rank.choices), group)
 
     from warmslot.kernels.cpu.runner import CpuRunner
 
-    return CpuRunner(ops, kv, limits, threads, show_progress, beside)
+    return CpuRunner(ops, kv, limits, threads, show_progress, beside, group)

@@ -15,9 +15,10 @@ from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.builder import host_memory, plan_limits, state_choices
 from warmslot.loading.gpu import FailedCheckError, NoGpuError, UnusableGpuError, load_driver, named_gpus
 from warmslot.loading.offload import Offload, host_layers, split_layers
+from warmslot.loading.parallel.shards import shard_of
 from warmslot.machine import is_simulated
 from warmslot.models.spec import ModelWeights
-from warmslot.settings import DeviceSettings, PipelineStage
+from warmslot.settings import TENSOR_RANKS, DeviceSettings, Rank
 
 log = logging.getLogger("warmslot.serve")
 
@@ -40,7 +41,7 @@ async def choose_device(weights: ModelWeights, settings: DeviceSettings) -> tupl
                 log.warning("running on the CPU: %s", error)
     if hardware.fast_prefill:
         log.warning("ignoring --fast-prefill: the model runs on the CPU")
-    settings = settings.updated(device="cpu", fast_prefill=False, stages=_cpu_stages(weights, settings))
+    settings = settings.updated(device="cpu", fast_prefill=False, ranks=_cpu_ranks(weights, settings))
     return settings, plan_limits(weights, settings)
 
 
@@ -50,12 +51,12 @@ async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[Devi
     gpus = named_gpus(settings.hardware.gpus) or named_gpus([0])
     shares = _shares(settings, gpus)
     try:
-        settings, limits = await _plan_stages(weights, settings, shares)
+        settings, limits = await _plan_ranks(weights, settings, shares)
     except NotEnoughMemoryError:
-        if settings.hardware.splits_layers is False or settings.hardware.tensor_split or len(shares) == len(gpus):
+        if settings.hardware.split_mode or settings.hardware.tensor_split or len(shares) == len(gpus):
             raise
         log.info("the model is too large for one GPU, so it is split over %d", len(gpus))
-        settings, limits = await _plan_stages(weights, settings, dict.fromkeys(gpus, 1.0))
+        settings, limits = await _plan_ranks(weights, settings, dict.fromkeys(gpus, 1.0))
     limits = _fitted_to_host(Offload.of(weights, settings), limits, settings)
     if settings.hardware.fast_prefill:
         log.warning("--fast-prefill is not exact: a reply may depend on the cache and on other requests")
@@ -64,34 +65,52 @@ async def _on_gpu(weights: ModelWeights, settings: DeviceSettings) -> tuple[Devi
 
 def _shares(settings: DeviceSettings, gpus: Sequence[str]) -> dict[str, float]:
     """Chooses the GPUs to try first, and the share of the layers that each gets."""
-    if settings.hardware.splits_layers is not False:
+    if settings.hardware.split_mode != "none":
         if len(settings.hardware.tensor_split) > len(gpus):
             log.warning("ignoring the shares of --tensor-split beyond the %d GPUs that are visible", len(gpus))
         if shares := {gpu: share for gpu, share in zip(gpus, settings.hardware.tensor_split, strict=False) if share}:
             return shares
-        if settings.hardware.splits_layers or settings.hardware.gpus:
+        if settings.hardware.split_mode == "tensor" and not settings.hardware.gpus:
+            return dict.fromkeys(gpus[: max(count for count in TENSOR_RANKS if count <= len(gpus))], 1.0)
+        if settings.hardware.split_mode or settings.hardware.gpus:
             return dict.fromkeys(gpus, 1.0)
     return {gpus[0]: 1.0}
 
 
-async def _plan_stages(
+async def _plan_ranks(
     weights: ModelWeights, settings: DeviceSettings, shares: dict[str, float]
 ) -> tuple[DeviceSettings, EngineLimits]:
-    """Divides the layers among the GPUs and checks each. The pool is as large as the tightest of them allows."""
-    first = host_layers(weights.spec, settings.hardware.gpu_layers)
-    stages = tuple(map(PipelineStage, split_layers(weights.spec, first, list(shares.values())), shares))
-    checked = [await _with_fallbacks(weights, settings.updated(stages=(stage,))) for stage in stages]
-    each_limits, stages = zip(*checked, strict=True)
+    """Divides the model among the GPUs and checks each. The pool is as large as the tightest of them allows."""
+    ranks = _divided(weights, settings, host_layers(weights.spec, settings.hardware.gpu_layers), list(shares.values()))
+    on_gpus = [settings.updated(ranks=(rank._replace(gpu=gpu),)) for rank, gpu in zip(ranks, shares, strict=True)]
+    each_limits, ranks = zip(*[await _with_fallbacks(weights, own) for own in on_gpus], strict=True)
     tightest = min(each_limits, key=lambda limits: limits.pages)
-    return settings.updated(stages=stages), replace(tightest, states=min(limits.states for limits in each_limits))
+    switches = tuple(dict.fromkeys(switch for rank in ranks for switch in rank.switches))  # all must pad a step alike
+    ranks = tuple(rank._replace(switches=switches) for rank in ranks)
+    return settings.updated(ranks=ranks), replace(tightest, states=min(limits.states for limits in each_limits))
 
 
-def _cpu_stages(weights: ModelWeights, settings: DeviceSettings) -> tuple[PipelineStage, ...]:
-    """Stages on the CPU gain nothing and serve only to test pipeline parallelism, so all three flags must ask."""
-    shares = [share for share in settings.hardware.tensor_split if share]
-    if len(shares) > 1 and settings.hardware.splits_layers and settings.hardware.device == "cpu" and find_spec("torch"):
-        return tuple(map(PipelineStage, split_layers(weights.spec, 0, shares)))
-    if shares or settings.hardware.splits_layers:
+def _divided(weights: ModelWeights, settings: DeviceSettings, first: int, shares: Sequence[float]) -> tuple[Rank, ...]:
+    """Gives each device its part of the layers from `first` on. Raises StartupError if they do not divide."""
+    if settings.hardware.split_mode != "tensor" or (count := len(shares)) == 1:
+        return tuple(map(Rank, split_layers(weights.spec, first, shares)))
+    if weights.spec.encoder:
+        raise StartupError("an encoder cannot be split; use --replicas to run it on several devices")
+    if count not in TENSOR_RANKS:
+        raise StartupError(f"tensor parallelism takes 2, 4 or 8 devices, not {count}; use -sm layer")
+    if len(set(shares)) > 1:
+        log.warning("ignoring the sizes in --tensor-split: tensor parallelism gives each device an equal part")
+    shard_of(weights, 0, count, settings.hardware.device == "cuda")  # which refuses a shape before any GPU is checked
+    return tuple(Rank(range(first, len(weights.spec.layers)), shard=shard, shards=count) for shard in range(count))
+
+
+def _cpu_ranks(weights: ModelWeights, settings: DeviceSettings) -> tuple[Rank, ...]:
+    """Ranks on the CPU gain nothing and serve only to test a split, so all three flags must ask."""
+    hardware = settings.hardware
+    shares, is_asked = [share for share in hardware.tensor_split if share], hardware.split_mode in ("layer", "tensor")
+    if len(shares) > 1 and is_asked and hardware.device == "cpu" and find_spec("torch"):
+        return _divided(weights, settings, 0, shares)
+    if shares or is_asked:
         log.warning("ignoring --split-mode and --tensor-split: the model runs on the CPU")
     return ()
 
@@ -114,7 +133,7 @@ def _fitted_to_host(offload: Offload, limits: EngineLimits, settings: DeviceSett
     )
 
 
-async def _with_fallbacks(weights: ModelWeights, settings: DeviceSettings) -> tuple[EngineLimits, PipelineStage]:
+async def _with_fallbacks(weights: ModelWeights, settings: DeviceSettings) -> tuple[EngineLimits, Rank]:
     """Checks the GPU, with one more switch set after each failure. A fault spoils its process, so each has its own."""
     for count, switch in enumerate(FALLBACKS):
         try:
@@ -128,17 +147,15 @@ async def _with_fallbacks(weights: ModelWeights, settings: DeviceSettings) -> tu
         raise StartupError(f"refusing to serve wrong numbers: {error}; {advice}") from error
 
 
-async def _preflight(
-    weights: ModelWeights, settings: DeviceSettings, fallbacks: int
-) -> tuple[EngineLimits, PipelineStage]:
-    """Runs `doctor/preflight.py` on the GPU of the settings' one stage."""
+async def _preflight(weights: ModelWeights, settings: DeviceSettings, fallbacks: int) -> tuple[EngineLimits, Rank]:
+    """Runs `doctor/preflight.py` on the GPU of the settings' one rank."""
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "warmslot.doctor.preflight"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=sys.stderr,
         env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.assigned.stages[0].gpu},
+        | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": settings.assigned.ranks[0].gpu},
         start_new_session=True,  # so that Ctrl-C does not reach it
     )
     try:

@@ -29,7 +29,7 @@ class EarlyLoad:
     @staticmethod
     def suits(settings: DeviceSettings) -> bool:
         """A GPU's context and stream belong to the thread that runs the steps, so that thread must load."""
-        return settings.hardware.device == "cpu" and not settings.assigned.stages
+        return settings.hardware.device == "cpu" and not settings.assigned.ranks
 
     @staticmethod
     def claim() -> "EarlyLoad | None":

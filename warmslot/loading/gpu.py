@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from warmslot.errors import StartupError
 from warmslot.machine import is_simulated
+from warmslot.settings import Rank
 
 if TYPE_CHECKING:
     from warmslot.kernels.cuda.runtime.device import DeviceInfo
@@ -65,6 +66,11 @@ def named_gpus(indexes: Sequence[int]) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return list(map(str, indexes))
     return ["".join(visible_gpus()[index:][:1]) for index in indexes]
+
+
+def visible_to(rank: Rank, ranks: Sequence[Rank]) -> str:
+    """Returns CUDA_VISIBLE_DEVICES for a rank's process. It runs on the first, and NCCL reaches the others directly."""
+    return ",".join(dict.fromkeys(each.gpu for each in (rank, *ranks)))
 
 
 def driver_release() -> str:

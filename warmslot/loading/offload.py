@@ -1,4 +1,4 @@
-"""Divides a model between the CPU and a GPU (-ngl, --n-cpu-moe), and among several GPUs (-ts)."""
+"""Divides a model between the CPU and a GPU (-ngl, --n-cpu-moe), and among several GPUs (-sm, -ts)."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -9,6 +9,7 @@ from warmslot.kernels.interface import ModelRunner
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
 from warmslot.kernels.split import SplitPart, SplitRunner
+from warmslot.loading.parallel.shards import shard_of
 from warmslot.models.architecture import build_ops, kv_shape, layer_of, passed_rows
 from warmslot.models.spec import ModelSpec, ModelWeights
 from warmslot.settings import DeviceSettings
@@ -59,16 +60,18 @@ class Offload(NamedTuple):
     Without a GPU, the device is the CPU and the host has nothing. A drafter lies on the device with the last layer.
     """
 
-    weights: ModelWeights
+    weights: ModelWeights  # a shard, if the device is one rank of a tensor-parallel model
     host_layers: int
     host_expert_layers: int
     stage: range | None = None  # the layers of one device among several
 
     @classmethod
     def of(cls, weights: ModelWeights, settings: DeviceSettings) -> "Offload":
-        """Treats all the stages in the settings as one device."""
-        stages, hardware = settings.assigned.stages, settings.hardware
-        layers = range(stages[0].layers.start, stages[-1].layers.stop) if stages else None
+        """Treats all the ranks in the settings as one device."""
+        ranks, hardware = settings.assigned.ranks, settings.hardware
+        layers = range(ranks[0].layers.start, ranks[-1].layers.stop) if ranks else None
+        if len(ranks) == 1 and ranks[0].shards > 1:
+            weights = shard_of(weights, ranks[0].shard, ranks[0].shards, hardware.device == "cuda")
         if hardware.device != "cuda":
             return cls(weights, 0, 0, layers)
         return cls(weights, host_layers(weights.spec, hardware.gpu_layers), hardware.cpu_moe_layers, layers)
@@ -80,6 +83,15 @@ class Offload(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.device_layers.stop == len(self.weights.spec.layers)
+
+    @property
+    def samples(self) -> bool:
+        return self.is_last and (not self.weights.shard or self.weights.shard.is_last)
+
+    @property
+    def is_split(self) -> bool:
+        """Is true if the device is one of several ranks."""
+        return bool(self.weights.shard) or len(self.device_layers) < len(self.weights.spec.layers) - self.host_layers
 
     @property
     def device_kv(self) -> KvShape:

@@ -61,8 +61,8 @@ class Sleeper(NamedTuple):
 
     @property
     def _gpu_bytes(self) -> int:
-        """Counts what the last stage takes, if the model is split."""
-        settings = self.settings.updated(stages=self.settings.assigned.stages[-1:])
+        """Counts what the last rank takes, if the model is split."""
+        settings = self.settings.updated(ranks=self.settings.assigned.ranks[-1:])
         pool_bytes = self.limits.pages * Offload.of(self.weights, settings).pool_kv.page_bytes
         working_bytes = gpu_memory(self.weights, settings, 0).working_bytes(self.limits)
         return device_weight_bytes(self.weights, settings) + pool_bytes + working_bytes

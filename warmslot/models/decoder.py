@@ -17,21 +17,31 @@ def prefill_layers(spec: ModelSpec) -> range:
 
 def build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = False) -> None:
     """`hidden_states` adds the operation that embeddings need. An assistant needs only the sampled rows' states."""
-    stream = g.embed()
-    if g.spec.layer_input_size and not g.layers.start:
-        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
-    last = build_blocks(g, stream)
+    last = build_blocks(g, stream := _build_inputs(g))
     if g.layers.stop < len(g.spec.layers):
         g.pass_on(stream)
         return
-    g.sample(normed := g.norm("output_norm", last))
-    if has_assistant:
-        g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
+    if g.has_ends:
+        g.sample(normed := g.norm("output_norm", last))
+        if has_assistant:
+            g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
     if hidden_states:  # they need the last halves of blocks again, this time for every row
         step, g.ops = g.ops, []
         build_halves(g, _halves(g)[1], stream)
         out = g.norm("output_norm", stream, Buffer(stream.width))
         g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
+
+
+def _build_inputs(g: Graph) -> Buffer:
+    """Returns the residual stream before the graph's layers, and sets those layers' own inputs."""
+    stream, size = g.embed() if g.has_ends else Buffer(g.spec.hidden_size), g.spec.layer_input_size
+    if size and not g.has_ends:
+        g.layer_inputs = Buffer(size * len(g.spec.layers))
+    elif size and not g.layers.start:
+        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
+    for buffer in filter(None, (stream, g.layer_inputs)):
+        g.broadcast(buffer)
+    return stream
 
 
 def build_encoder(g: Graph) -> None:

@@ -8,7 +8,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.models.decoder import build_blocks, build_halves
-from warmslot.models.derived_weights import half_of_columns
+from warmslot.models.derived_weights import part_of
 from warmslot.models.graph import Graph, TensorInfo
 from warmslot.models.spec import ModelSpec, ModelWeights
 
@@ -49,7 +49,7 @@ def _build_head(g: Graph) -> HeadOps:
     embedded, hidden, normed, stream = g.embed(), Buffer(width), Buffer(width), Buffer(width)
     joint = g.matrix("blk.0.nextn.eh_proj.weight", width, 2 * width)
     for half, (x, name) in enumerate([(embedded, "enorm"), (hidden, "hnorm")]):
-        weight = half_of_columns(joint, half)
+        weight = part_of(joint, columns=range(half * width, (half + 1) * width))
         g.ops.append(ops.Matmul(g.norm(f"blk.0.nextn.{name}", x, normed), (weight,), stream, residual=bool(half)))
     normed = g.norm("output_norm", last := build_blocks(g, stream))
     carried = g.norm("output_norm", last, Buffer(width, sampled_only=True))  # a GPU keeps `normed` only in 16 bits
@@ -85,13 +85,17 @@ def _build_assistant(g: Graph) -> HeadOps:
     assert own
     width = own.target.hidden_size
     embedded, hidden, joined, stream = Buffer(width), Buffer(width), Buffer(2 * width), Buffer(g.spec.hidden_size)
-    table = g.matrix("target_embd.weight", g.spec.vocab_size, width, is_required=False)  # no file of its own has it
-    g.ops.append(ops.Embed(table, embedded))
-    g.scale(embedded, own.target.embedding_scale)
-    g.ops += ops.CopyColumns(embedded, 0, joined, 0, width), ops.CopyColumns(hidden, 0, joined, width, width)
     g.rope_angles()
-    g.ops.append(ops.Matmul(joined, (g.matrix("nextn.pre_projection.weight", stream.width, joined.width),), stream))
+    if g.has_ends:
+        table = g.matrix("target_embd.weight", g.spec.vocab_size, width, is_required=False)  # no file of its own has it
+        g.ops.append(ops.Embed(table, embedded))
+        g.scale(embedded, own.target.embedding_scale)
+        g.ops += ops.CopyColumns(embedded, 0, joined, 0, width), ops.CopyColumns(hidden, 0, joined, width, width)
+        g.ops.append(ops.Matmul(joined, (g.matrix("nextn.pre_projection.weight", stream.width, joined.width),), stream))
+    g.broadcast(stream)
     build_halves(g, range(2 * len(g.layers)), stream)
+    if not g.has_ends:
+        return HeadOps(g.ops, hidden, stream)
     normed = g.norm("output_norm", g.sampled(stream))
     carried = g.linear({"nextn.post_projection": width}, normed)
     if own.clusters:

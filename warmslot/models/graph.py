@@ -9,6 +9,7 @@ import numpy as np
 from warmslot.kernels import ops
 from warmslot.kernels.low_rank import LowRank
 from warmslot.kernels.ops import Buffer, Op, Vector
+from warmslot.kernels.ranks.spans import experts_of
 from warmslot.kernels.weights import Weight
 from warmslot.models.derived_weights import with_rows
 from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
@@ -45,6 +46,8 @@ class Graph:
         self.layer_inputs: Buffer | None = None  # those of all layers side by side, if the model has any
         self._sampled: dict[Buffer, Buffer] = {}
         self._weights, self._host_expert_layers = weights, host_expert_layers
+        self._shard = weights.shard if weights else None
+        self.has_ends = not self._shard or self._shard.is_last  # whether it embeds tokens and samples
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._angles = {each.rope: Buffer(2 * len(each.rope.frequencies)) for each in spec.attention.values()}
         self._kv_owner = spec.assistant.target if spec.assistant else spec
@@ -82,6 +85,11 @@ class Graph:
         if self.spec.embedding_scale != 1 and not self.layers.start:
             self.ops.append(ops.Scale(stream, self.spec.embedding_scale, stream))
         return stream
+
+    def broadcast(self, x: Buffer) -> None:
+        """Gives a tensor-parallel model's other ranks the rows that the last one has computed."""
+        if self._shard:
+            self.ops.append(ops.Broadcast(x))
 
     def pass_on(self, stream: Buffer) -> None:
         """Ends a part of a model, so that its last operation's `out` holds the rows for the next part."""
@@ -171,12 +179,35 @@ class Graph:
             pairs = zip(matrices, biases, strict=True)
             joined = np.concatenate([np.zeros(m.rows, np.float32) if bias is None else bias for m, bias in pairs])
         adapters, is_encoder = self._adapters(widths), bool(self.spec.encoder)
-        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, adapters, may_round=is_encoder))
+        spans = self._shard.spans([self._full_name(f"{name}.weight") for name in widths]) if self._shard else ()
+        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, adapters, is_encoder, spans))
         return out
 
     def project(self, name: str, x: Buffer, add_to: Buffer | None = None) -> Buffer:
-        """Multiplies by a matrix that leads back to the width of the residual stream."""
-        return self.linear({name: self.spec.hidden_size}, x, add_to)
+        """Multiplies by a matrix that leads back to the width of the residual stream.
+
+        A rank that has only some of the input's columns has either those columns of the matrix, or some of its rows.
+        """
+        shard, width, full_name = self._shard, self.spec.hidden_size, self._full_name(f"{name}.weight")
+        if not shard or (own := self.matrix(f"{name}.weight")) is shard.whole[full_name]:
+            return self.linear({name: width}, x, add_to)
+        out = add_to or self._buffer(name, width, x)
+        if own.rows == width:
+            part, spans = self._buffer("part of a sum", width, x), shard.spans_by_rank(full_name)[shard.rank]
+            self.ops.append(ops.Matmul(x, (own,), part, spans=spans))
+            self.ops.append(ops.SumRanks(part, shard.ranks, out, self._bias(name, width), add_to is not None))
+            return out
+        self.ops.append(ops.GatherColumns(x, shard.ranks, inputs := self._buffer("gathered", own.columns, x)))
+        part = self._buffer("part of a row", len(shard._replace(rank=0).part_of(width)), x)
+        if add_to:
+            self.ops.append(ops.CopyColumns(add_to, shard.part_of(width).start, part, 0, own.rows))
+        bias, adapters = self._bias(name, own.rows), self._adapters({name: own.rows})
+        bias = None if bias is None else np.pad(bias, (0, part.width - own.rows))
+        self.ops.append(
+            ops.Matmul(inputs, (own,), part, bias, add_to is not None, adapters, spans=shard.spans([full_name]))
+        )
+        self.ops.append(ops.GatherColumns(part, shard.ranks, out))
+        return out
 
     def sigmoid_gate(self, x: Buffer, gate: Buffer, add_to: Buffer | None = None) -> Buffer:
         out = add_to or self._buffer("sigmoid gate", x.width, x)
@@ -283,7 +314,13 @@ class Graph:
         scales = self.vector("ffn_expert_scales.weight", own.count) if has_scales else None
         out, on_host = add_to or self.buffer("experts", x), self.index < self._host_expert_layers
         op = ops.Experts(x, scores, own.used, gate, up, down, out, biases, own.renormalises, own.limit, own.alpha)
-        self.ops.append(replace(op, on_host=on_host, activation=activation, scales=scales, residual=add_to is not None))
+        op = replace(op, on_host=on_host, activation=activation, scales=scales, residual=add_to is not None)
+        if shard := self._shard:
+            part, held = self.buffer("part of a sum", x), experts_of(shard.rank, shard.ranks, own.count)
+            self.ops.append(replace(op, out=part, residual=False, shard=held))
+            self.ops.append(ops.SumRanks(part, shard.ranks, out, residual=op.residual))
+        else:
+            self.ops.append(op)
         return out
 
     def _adapters(self, widths: Mapping[str, int]) -> tuple[LowRank, ...]:

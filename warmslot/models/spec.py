@@ -4,7 +4,7 @@ The names of the specs' fields enter the digests in users' files, as `identity.s
 may be added if it has a default, and none may be renamed.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
+from warmslot.kernels.layouts import BLOCK
 from warmslot.kernels.ops import UNSCALED, QueryScale
+from warmslot.kernels.ranks.spans import Spans, cpu_spans, gpu_spans
 from warmslot.kernels.weights import Weight
 from warmslot.models.vision import VisionModel
 
@@ -195,6 +197,36 @@ class Adapter(NamedTuple):
     nbytes: int
 
 
+class Shard(NamedTuple):
+    """Marks weights as one rank's part of a tensor-parallel model. Their spec counts only that rank's heads."""
+
+    rank: int
+    ranks: int
+    whole: Mapping[str, Weight]  # the matrices of the unsplit model
+    is_on_gpu: bool
+
+    @property
+    def is_last(self) -> bool:
+        """The last rank also computes all that comes before the blocks and after them."""
+        return self.rank == self.ranks - 1
+
+    def spans(self, names: Sequence[str]) -> Spans:
+        """Returns the spans in which the unsplit model multiplies by these matrices."""
+        rows, columns = sum(self.whole[name].rows for name in names), self.whole[names[0]].columns
+        return gpu_spans(rows, columns) if self.is_on_gpu else cpu_spans(columns)
+
+    def spans_by_rank(self, name: str) -> list[Spans]:
+        """Divides a matrix's spans among the ranks. The list is empty unless each would get a branch of the tree."""
+        each, rest = divmod(len(spans := self.spans([name])), self.ranks)
+        parts = [spans[each * rank : each * (rank + 1)] for rank in range(self.ranks)]
+        return parts if not rest and all(map(sum, parts)) else []
+
+    def part_of(self, width: int) -> range:
+        """Returns the rank's columns of a row that is gathered. Only the last rank's part can be shorter."""
+        size = -(-width // (self.ranks * BLOCK)) * BLOCK
+        return range(width)[size * self.rank : size * (self.rank + 1)]
+
+
 @dataclass(frozen=True)
 class ModelWeights:
     """A model's tensors under GGUF's names. Q and K rows are ordered so that RoPE pairs the two halves of its channels.
@@ -209,6 +241,7 @@ class ModelWeights:
     drafter: "ModelWeights | None" = None  # it has the same vocabulary size; an MTP head shares some of the matrices
     heads: PoolingHeads = PoolingHeads()  # noqa: RUF009 (it is immutable)
     adapters: tuple[Adapter, ...] = ()
+    shard: Shard | None = None
 
     @property
     def nbytes(self) -> int:

@@ -59,6 +59,7 @@ def drafting_runner(
 class LastPart(NamedTuple):
     """The part of a target that lies on the last device, whose KV and hidden states an assistant reads."""
 
+    weights: ModelWeights  # a shard, if the model is tensor parallel
     layers: range
     ops: Sequence[Op]
 
@@ -72,8 +73,9 @@ def assisted_runner(
     min_probability: float = 0.0,
 ) -> ModelRunner:
     """`build` must place the assistant beside the runner of the last part."""
-    assert weights.drafter
-    ops, hidden, carried = assistant_ops(weights.drafter, last.layers)
+    drafter = last.weights.drafter
+    assert drafter
+    ops, hidden, carried = assistant_ops(drafter, last.layers)
     of_target = next(op.hidden for op in last.ops if isinstance(op, Sample) and op.hidden)
-    assistant = build(ops, *drafter_sizes(weights.drafter, limits, last.layers))
+    assistant = build(ops, *drafter_sizes(drafter, limits, last.layers))
     return AssistantRunner(target, assistant, kv_shape(weights.spec), min_probability, of_target, hidden, carried)

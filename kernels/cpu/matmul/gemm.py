@@ -8,14 +8,15 @@ from numba.extending import overload
 from warmslot.kernels.cpu.isa.choice import TUNING
 from warmslot.kernels.cpu.isa.emit import LANES, LINE_BYTES, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, is_given, load, operation, optional_at, row_at, store
+from warmslot.kernels.cpu.matmul.merges import STEP_COLUMNS, merges_of
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.panels import Panels
 from warmslot.kernels.cpu.matmul.prefetcher import PARTS
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
-from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS, merges_of
 from warmslot.kernels.cpu.matmul.steps import STACK_FLOATS, step_product, unpacking_turns
 from warmslot.kernels.cpu.runtime.kernel import Argument, Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.layouts import WeightType
+from warmslot.kernels.ranks.spans import Spans, cpu_spans
 
 PASS_ROWS = 192
 """The most rows that pass by a step of weights once it is unpacked. Their sums are on the thread's stack."""
@@ -38,13 +39,13 @@ def task_count(weight_bytes: int, threads: int, panels: int = 0) -> int:
     return threads * next(even, most)
 
 
-def weight_arguments(panels: Panels) -> dict[str, Argument]:
+def weight_arguments(panels: Panels, spans: Spans = ()) -> dict[str, Argument]:
     """Returns the arguments of a matmul that depend on its weights."""
     return {
         "weights": panels.data,
         "factors": panels.factors,
         "codebook": panels.codebook,
-        "merges": merges_of(panels.columns),
+        "merges": merges_of(spans or cpu_spans(panels.columns)),
         "columns": panels.columns,
     }
 

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.isa.simd import at, is_given, row_at
+from warmslot.kernels.cpu.matmul.merges import STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.panels import Panels
 from warmslot.kernels.cpu.matmul.round_blocks import round_blocks
 from warmslot.kernels.cpu.matmul.round_superblocks import round_superblocks
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
-from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS
 from warmslot.kernels.cpu.rows import select_rows
 from warmslot.kernels.cpu.runtime.kernel import BoundKernel, Ints, Kernel, Rows, Work
 from warmslot.kernels.cpu.runtime.plan import Plan, row_floats

@@ -20,9 +20,9 @@ from warmslot.kernels.cpu.isa.emit import (
     vector,
 )
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, is_given, operation, row_at
+from warmslot.kernels.cpu.matmul.merges import STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.packing import QUADS
 from warmslot.kernels.cpu.matmul.rounding import GROUPS, MULTIPLIERS_AT, Rounding, rounding_for
-from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Ints, Kernel, Rows, Work
 from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES
 

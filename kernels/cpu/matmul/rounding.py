@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warmslot.kernels.cpu.isa.choice import ISA
+from warmslot.kernels.cpu.matmul.merges import STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.packing import QUADS
-from warmslot.kernels.cpu.matmul.spans import STEP_COLUMNS
 from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, LAYOUTS, SUPERBLOCK, WeightType
 
 GROUPS = 4

@@ -11,11 +11,11 @@ from warmslot.kernels.cpu.isa.emit import FLOATS, I64, LANES, LINE_BYTES, VECTOR
 from warmslot.kernels.cpu.isa.record import Cells
 from warmslot.kernels.cpu.isa.simd import MEMORY, operation
 from warmslot.kernels.cpu.matmul.codebooks import packed_block
+from warmslot.kernels.cpu.matmul.merges import STACK_DEPTH, STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS, PANEL_VECTORS, packing_of
 from warmslot.kernels.cpu.matmul.prefetcher import Prefetcher
 from warmslot.kernels.cpu.matmul.products import Tile, add_products, new_sums
 from warmslot.kernels.cpu.matmul.rounding import rounding_for
-from warmslot.kernels.cpu.matmul.spans import STACK_DEPTH, STEP_COLUMNS
 from warmslot.kernels.cpu.matmul.unpack import PackedBlock, UnpackedBlock, unpacked_parts
 from warmslot.kernels.layouts import BLOCK, WeightType
 

@@ -15,6 +15,7 @@ from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
 from warmslot.kernels.layouts import INTEGER_TYPES
 from warmslot.kernels.ops import ClusteredLogits, Experts, Vector
+from warmslot.kernels.ranks.spans import EXPERT_SPANS
 
 Routed = TypeVar("Routed", Experts, ClusteredLogits)
 
@@ -31,6 +32,7 @@ class RoutedPhases(Generic[Routed]):
             raise ValueError(f"cannot mix {op.used} of {op.scores.width} experts with {op.out.width} outputs each")
         self._plan, self._counters = plan, counters
         self._op: Routed = op
+        self._held = op.held if isinstance(op, Experts) else range(op.scores.width)
         self._choice_count = len(plan.array(op.x)) * op.used
         tables = plan.scratch("places", 5, self._choice_count)
         self._routing_weights = tables[0]
@@ -50,7 +52,8 @@ class RoutedPhases(Generic[Routed]):
         )
         sort_by_expert = routing.sort_by_expert.bind(
             row_count=plan.counts[self._counters.rows :],
-            experts=experts,
+            first=self._held.start,
+            experts=len(self._held),
             used=op.used,
             choices=self._choices,
             counts=plan.scratch("counts", 1, experts),
@@ -64,9 +67,9 @@ class RoutedPhases(Generic[Routed]):
 
     def _multiply(self, products: list[tuple[Panels, MatmulInput, NDArray[np.float32]]]) -> None:
         """Tasks are fixed before the rows are routed, so they are counted as if no two rows shared an expert."""
-        plan, experts = self._plan, self._op.scores.width
+        plan, experts = self._plan, len(self._held)
         all_bytes = sum(weights.data.nbytes for weights, _, _ in products)
-        row_units = task_count(all_bytes * self._op.used // experts, plan.threads)
+        row_units = task_count(all_bytes * self._op.used // self._op.scores.width, plan.threads)
         kernels = [
             routing.multiply.bind(
                 row_count=plan.counts[self._counters.rows :],
@@ -123,6 +126,9 @@ class ExpertPhases(RoutedPhases[Experts]):
 
         combine = routing.combine.bind(
             results=results,
+            experts=op.scores.width,
+            sorted_experts=self._sorted_experts,
+            scratch=plan.scratch("spans of experts", plan.threads, EXPERT_SPANS * op.out.width),
             used=op.used,
             choices=self._choices,
             places=self._places,

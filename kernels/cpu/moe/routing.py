@@ -5,6 +5,7 @@ once. `groups` has the number of experts in use, and then for each (expert, its 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from warmslot.kernels.cpu.isa.simd import (
     at,
     exp,
     fma,
+    helper,
     is_given,
     keep_between,
     load,
@@ -28,6 +30,7 @@ from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
 from warmslot.kernels.cpu.rows import fill_floats, gelu_tanh
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
+from warmslot.kernels.ranks.spans import EXPERT_SPANS
 
 GROUP_FIELDS = 3
 
@@ -73,6 +76,7 @@ def choose(
 def sort_by_expert(
     work: Work,
     row_count: Longs,
+    first: int,
     experts: int,
     used: int,
     choices: Ints,
@@ -82,11 +86,15 @@ def sort_by_expert(
     sorted_rows: Ints,
     sorted_experts: Ints,
 ) -> None:
-    """Gives each choice its place in the sorted order, by a counting sort. It has one work unit."""
+    """Gives each choice its place in the sorted order, by a counting sort. It has one work unit.
+
+    This rank has `experts` experts from `first` on, and numbers them from 0. A choice of another has the place -1.
+    """
     for expert in range(experts):
         counts[expert] = 0
     for choice in range(row_count[0] * used):
-        counts[choices[choice]] += 1
+        if 0 <= choices[choice] - first < experts:
+            counts[choices[choice] - first] += 1
     groups[0] = taken = 0
     for expert in range(experts):
         count = counts[expert]
@@ -97,10 +105,14 @@ def sort_by_expert(
             counts[expert] = taken
             taken += count
     for choice in range(row_count[0] * used):
-        expert = choices[choice]
-        places[choice] = own = counts[expert]
-        sorted_rows[own], sorted_experts[own] = choice // used, expert
-        counts[expert] += 1
+        expert = choices[choice] - first
+        if 0 <= expert < experts:
+            places[choice] = own = counts[expert]
+            sorted_rows[own], sorted_experts[own] = choice // used, expert
+            counts[expert] += 1
+        else:  # the kernels that go by sorted rows still visit one for it
+            places[choice], sorted_rows[taken], sorted_experts[taken] = -1, 0, 0
+            taken += 1
 
 
 @Kernel
@@ -160,27 +172,41 @@ def activate(
             store(own, i, (gelu_tanh(gate) if is_gelu else gate / (splat(1) + exp(gate * splat(-alpha[0])))) * up)
 
 
+@helper
+def _sum_of_four(sums: Floats, stride: int) -> Any:
+    return (load(sums, 0) + load(sums, stride)) + (load(sums, 2 * stride) + load(sums, 3 * stride))
+
+
 @Kernel
 def combine(
     work: Work,
     results: Rows,
+    experts: int,
     used: int,
     choices: Ints,
     places: Ints,
+    sorted_experts: Ints,
     routing_weights: Floats,
     bias: Floats,
     width: int,
     residual: int,
+    scratch: Rows,
     out: Rows,
 ) -> None:
-    """Work units are rows."""
+    """Work units are rows. A thread's scratch holds the sum of each span."""
+    sums = row_at(scratch, work.thread)
     for row in range(work.first, work.last):
-        own = row_at(out, row)
-        if not residual:
-            fill_floats(own, width, 0)
+        fill_floats(sums, EXPERT_SPANS * width, 0)
         for choice in range(row * used, (row + 1) * used):
+            if places[choice] < 0:
+                continue
             weight, result = splat(routing_weights[choice]), row_at(results, places[choice])
-            own_bias = choices[choice] * width
+            span = at(sums, choices[choice] * EXPERT_SPANS // experts * width)
+            own_bias = sorted_experts[places[choice]] * width
             for i in range(0, width, LANES):
                 term = load(result, i) + load(bias, own_bias + i) if is_given(bias) else load(result, i)
-                store(own, i, fma(weight, term, load(own, i)))
+                store(span, i, fma(weight, term, load(span, i)))
+        own = row_at(out, row)
+        for i in range(0, width, LANES):
+            total = _sum_of_four(at(sums, i), width) + _sum_of_four(at(sums, 4 * width + i), width)
+            store(own, i, total + load(own, i) if residual else total)

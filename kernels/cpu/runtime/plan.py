@@ -1,5 +1,6 @@
 """Collects the phases of a step, and the memory that they work in."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
 from warmslot.kernels.cpu.runtime.kernel import BoundKernel
 from warmslot.kernels.cpu.runtime.memory import reserve_floats
-from warmslot.kernels.cpu.runtime.thread_pool import Phase
+from warmslot.kernels.cpu.runtime.thread_pool import Pause, Phase
 from warmslot.kernels.ops import Buffer
 
 
@@ -33,6 +34,7 @@ class Plan:
     def __init__(self, counts: NDArray[np.int64], max_rows: int, max_sampled: int, threads: int) -> None:
         self.counts, self.threads = counts, threads
         self.phases: list[Phase] = []
+        self.pauses: list[Pause] = []
         self._max_rows, self._max_sampled = max_rows, max_sampled
         self._buffers: dict[Buffer, NDArray[np.float32]] = {}
         self._scratch: dict[tuple[str, int, int], NDArray[np.float32]] = {}
@@ -49,6 +51,11 @@ class Plan:
         if (purpose, count, width) not in self._scratch:
             self._scratch[purpose, count, width] = reserve_floats(count, width)
         return self._scratch[purpose, count, width]
+
+    def pause(self, counter: int, call: Callable[[int], None]) -> None:
+        """Has Python make a call after the phases so far. It is given the count, and is left out if that is 0."""
+        self.pauses.append(Pause(len(self.phases), counter, call))
+        self._row_phase = None
 
     def by_rows(self, counter: int, kernel: BoundKernel) -> None:
         """Adds a kernel whose work units are rows. Consecutive kernels on the same rows need no barrier."""

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +65,14 @@ class Phase:
     kernels: list[BoundKernel] = field(default_factory=list)
 
 
+class Pause(NamedTuple):
+    """A return to Python within a step, in which ranks exchange their rows."""
+
+    phases: int  # how many come before it
+    counter: int
+    call: Callable[[int], None]
+
+
 @helper
 def _wait(shared: Longs, done: int) -> None:
     spins = 0
@@ -100,11 +110,14 @@ def _take_tasks(thread: int, shared: Longs, phases: Longs, kernels: Longs) -> No
 
 
 @Kernel
-def _lead(shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts: Longs, wakeup: int) -> None:
+def _lead(
+    first: int, stop: int, shared: Longs, phases: Longs, kernels: Longs, phase_count: int, counts: Longs, wakeup: int
+) -> None:
+    """Runs the phases from `first` up to `stop`. To the helpers that is a step whose other phases have no work."""
     start = end = shared[OFFERED]
     for index in range(phase_count):
         phase = at(phases, index * PHASE_WORDS)
-        phase[UNITS] = counts[phase[COUNTER]] * phase[FACTOR]
+        phase[UNITS] = counts[phase[COUNTER]] * phase[FACTOR] if first <= index < stop else 0
         phase[FIRST_TASK] = end
         end += min(phase[UNITS], phase[MAX_TASKS])
         phase[END_TASK] = end
@@ -129,7 +142,9 @@ def _follow(thread: int, shared: Longs, phases: Longs, kernels: Longs, wakeup: i
 class Workers:
     """The threads that run the phases. The caller of `run` is thread 0."""
 
-    def __init__(self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int) -> None:
+    def __init__(
+        self, phases: Sequence[Phase], counts: NDArray[np.int64], threads: int, pauses: Sequence[Pause] = ()
+    ) -> None:
         placement = place(threads)
         self._phases = phases  # they own the arrays that the tables point into
         tables = _tabulate(phases, UNEVEN_SPLIT if placement.is_uneven else 1)
@@ -137,7 +152,9 @@ class Workers:
         self._allowed_cpus, self._cpus = allowed_cpus(), placement.cpus or [[]] * threads
         shared[: 8 * SPARE].view(np.int64)[WAITS_FIRST] = len(self._cpus[0]) == 1 and threads <= FEW_THREADS
         self._wakeup_out, self._wakeup_in = os.pipe()
-        self._step = _lead.as_function(shared, phase_table, kernel_table, len(phases), counts, self._wakeup_in)
+        self._counts, self._pauses, cuts = counts, pauses, [0, *(pause.phases for pause in pauses), len(phases)]
+        common = shared, phase_table, kernel_table, len(phases), counts, self._wakeup_in
+        self._stretches = [_lead.as_function(first, stop, *common) for first, stop in pairwise(cuts)]
         self._helpers = [
             threading.Thread(
                 target=self._help,
@@ -153,7 +170,11 @@ class Workers:
     def run(self) -> None:
         """Runs one step. The caller is pinned only meanwhile, or threads and processes that it starts would be too."""
         _move_to(self._cpus[0])
-        self._step()
+        self._stretches[0]()
+        for pause, stretch in zip(self._pauses, self._stretches[1:], strict=True):
+            if count := int(self._counts[pause.counter]):
+                pause.call(count)
+            stretch()
         if self._cpus[0]:
             _move_to(self._allowed_cpus)
 

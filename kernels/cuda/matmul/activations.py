@@ -14,14 +14,13 @@ ZEROS = ZERO, ZERO, ZERO, ZERO
 LARGEST_F16 = np.float32(65504)
 INPUT_SCALE = np.float32(1 / 16)  # lets f16 hold outliers of up to a million
 LOG2_E = np.float32(np.log2(np.e))
-MAX_SPLITS = 4
 
 F32, F16, BF16 = range(3)
 """The forms of a row. The 16-bit ones feed a matmul, and hold each value times INPUT_SCALE."""
 
 
 class Source(NamedTuple):
-    """Rows that are computed as they are read: the sum of `splits` partials, times `gain`, plus bias and residual."""
+    """Rows that are computed as they are read: a tree of up to four partials, times `gain`, plus bias and residual."""
 
     partials: Floats
     stride: int  # also the residual's
@@ -59,7 +58,7 @@ def _by_fours(operation: Any) -> Any:
     return apply
 
 
-products, _add_partial = _by_fours(p.mul), _by_fours(p.add_flushing)
+products, add_partials = _by_fours(p.mul), _by_fours(p.add_flushing)
 
 
 @device_function
@@ -74,13 +73,19 @@ def add_times(sums: Any, four: Any, factor: Any) -> Any:
 
 
 @device_function
+def _two_partials(source: Any, at: Any, first: Any, live: Any) -> Any:
+    left = p.load_4_floats(source.partials, at + first * source.partial_stride, live & (first < source.splits))
+    right = p.load_4_floats(
+        source.partials, at + (first + 1) * source.partial_stride, live & (first + 1 < source.splits)
+    )
+    return add_partials(left, right)
+
+
+@device_function
 def fetch(source: Any, row: Any, column: Any, live: Any) -> Any:
     """Returns four neighbouring values of a row."""
     at = row * source.stride + column
-    sums = p.load_4_floats(source.partials, at, live)
-    for split in range(1, MAX_SPLITS):
-        is_there = live & (split < source.splits)
-        sums = _add_partial(sums, p.load_4_floats(source.partials, at + split * source.partial_stride, is_there))
+    sums = add_partials(_two_partials(source, at, 0, live), _two_partials(source, at, 2, live))
     bias = p.load_4_floats(source.bias, column, live & (source.has_bias != 0))
     residual = p.load_4_floats(source.residual, at, live & (source.has_residual != 0))
     return add_times(residual, add_times(bias, sums, source.gain), ONE)

@@ -1,8 +1,8 @@
 """Matrix products on tensor cores.
 
 The columns of a matrix are cut into splits (split-K) by its shape alone. Within a split, an output is one chain of mma
-over the columns in a fixed order, with the weights as the first operand; the splits' sums are then added in order. No
-tile shape changes that, so the product is batch-invariant although the tile follows the batch.
+over the columns in a fixed order, with the weights as the first operand; the splits' sums are then added as a tree.
+No tile shape changes that, so the product is batch-invariant although the tile follows the batch.
 """
 
 from typing import Any, NamedTuple
@@ -221,7 +221,7 @@ def _kernel(kind: WeightType, tile: Tile) -> Kernel:
     def matmul(
         weights: Bytes, operands: Operands, split: int, block_range: int, partial_stride: int, buffers: int
     ) -> None:
-        """A block takes `block_range` blocks of columns: one split, or all. `buffers` is the tile's number, or 2."""
+        """A block takes `block_range` blocks of columns: one split or more. `buffers` is the tile's number, or 2."""
         partial, codebook = p.block_index()[2], shared_start()
         first, shared = partial * block_range, codebook + codebook_bytes
         end, lead = min(first + block_range, operands.blocks), (buffers - 1) * depth

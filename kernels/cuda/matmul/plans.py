@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from warmslot.kernels.cuda.matmul.activations import MAX_SPLITS
 from warmslot.kernels.cuda.matmul.gemm import KERNELS, LARGE, MEDIUM, SMALL, TILES, WIDE, Operands, Tile
 from warmslot.kernels.cuda.matmul.packing import Packed
 from warmslot.kernels.cuda.runtime import device, switches
@@ -13,13 +12,10 @@ from warmslot.kernels.cuda.runtime.choices import Choices, tuned_or_first
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.cuda.runtime.step_inputs import WIDE_ROWS
 from warmslot.kernels.layouts import BLOCK
-
-SPLIT_GRAIN_BLOCKS = 8  # a superblock, and a multiple of every tile's depth
-BUSY_ROWS = 32768
-"""About this many rows times splits keep a large GPU's memory busy."""
+from warmslot.kernels.ranks.spans import BUSY_ROWS, MOST_GPU_SPANS, Spans, gpu_spans
 
 MOST_PARTIAL_FLOATS = 512 * BUSY_ROWS
-"""A batch whose partials would be larger has one block add all splits."""
+"""A batch whose partials would be larger has each block add several splits."""
 
 FEW_TOKENS = 8, 32, 64
 _TILE_COSTS = {MEDIUM: 2.0, LARGE: 1.25, WIDE: 1.0}
@@ -34,7 +30,7 @@ _TOLERATED_COST = 1.05
 class Plan(NamedTuple):
     tile: int  # its index in `TILES`
     has_all_buffers: int  # or else two, which leaves room for more blocks
-    partials: int  # 1 if one block adds all splits, and otherwise their number
+    partials: int  # the number of splits, or fewer if a block adds several
 
 
 def batch_size(tokens: int) -> int:
@@ -50,19 +46,21 @@ def batch_sizes(most_tokens: int) -> list[int]:
 class Product:
     """Multiplies by some stacks of weights, whose rows lie side by side in the result."""
 
-    def __init__(self, parts: Sequence[Packed], most_tokens: int, choices: Choices) -> None:
+    def __init__(self, parts: Sequence[Packed], most_tokens: int, choices: Choices, spans: Spans = ()) -> None:
         self.parts, self.most_tokens, self._choices = parts, most_tokens, choices
         self._rows, self._blocks = sum(part.rows for part in parts), parts[0].blocks
-        wanted = min(max(BUSY_ROWS // self._rows, 1), MAX_SPLITS)
-        self._split_blocks = -(-self._blocks // (wanted * SPLIT_GRAIN_BLOCKS)) * SPLIT_GRAIN_BLOCKS
-        self._splits = -(-self._blocks // self._split_blocks)
+        own = spans or gpu_spans(self._rows, self._blocks * BLOCK)
+        self._split_blocks, self._splits = own[0] // BLOCK, len(own)
+        self._fewest_partials = 2 if len(own) == MOST_GPU_SPANS else 1  # a block adds in order, and not as a tree
         self.name = f"matmul {'+'.join(f'{part.type}:{part.rows}' for part in parts)} x {self._blocks * BLOCK}"
+        self.name += f" in {len(spans)} splits" * bool(spans)
         self._plans: dict[int, list[Plan]] = {}
 
     @property
     def partial_rows(self) -> int:
         """Returns the most rows that any plan fills, over all its partials."""
-        return max(self.most_tokens, min(self.most_tokens * self._splits, MOST_PARTIAL_FLOATS // self._rows))
+        if_split = min(self.most_tokens * self._splits, MOST_PARTIAL_FLOATS // self._rows)
+        return max(self.most_tokens * self._fewest_partials, if_split)
 
     @property
     def kernels(self) -> set[Kernel]:
@@ -83,7 +81,7 @@ class Product:
 
     def _list_plans(self, size: int) -> list[Plan]:
         may_split = size * self._rows * self._splits <= MOST_PARTIAL_FLOATS
-        partials = list(dict.fromkeys([self._splits if may_split else 1, 1]))
+        partials = list(dict.fromkeys([self._splits if may_split else self._fewest_partials, self._fewest_partials]))
         if switches.is_set(switches.PLAIN_TILES):
             return [Plan(SMALL, 0, partials[0])]
         tiles = {8: [SMALL], 32: [MEDIUM, SMALL], 64: [MEDIUM, LARGE]}.get(size, [WIDE, LARGE, MEDIUM])
@@ -96,9 +94,12 @@ class Product:
         wanted = (TILES[part.type][tile]._replace(buffers=2).shared_bytes(part.type) for part in self.parts)
         return max(wanted) <= device.shared_bytes_per_block()
 
+    def _block_range(self, plan: Plan) -> int:
+        return min(self._blocks, self._split_blocks * self._splits // plan.partials)
+
     def estimate(self, plan: Plan, tokens: int) -> float:
         """Estimates the time of a batch that waits for arithmetic, in products. A wave of blocks counts whole."""
-        columns = BLOCK * (self._split_blocks if plan.partials > 1 else self._blocks) + _PARTIAL_COLUMNS
+        columns = BLOCK * self._block_range(plan) + _PARTIAL_COLUMNS
         products = 0
         for part in self.parts:
             tile = TILES[part.type][plan.tile]
@@ -118,7 +119,7 @@ class Product:
             weights=part.data,
             operands=Operands.of(part, part.rows, x, x.shape[1], tokens, out, out_stride),
             split=self._split_blocks,
-            block_range=self._split_blocks if plan.partials > 1 else self._blocks,
+            block_range=self._block_range(plan),
             partial_stride=tokens * out_stride,
             buffers=fitted.buffers,
         )

@@ -19,6 +19,7 @@ from warmslot.kernels.cuda.matmul.activations import (
     ZEROS,
     Source,
     Target,
+    add_partials,
     add_times,
     fetch_one,
     put_4,
@@ -34,6 +35,7 @@ from warmslot.kernels.cuda.runtime.compiler import device_function, registers, s
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage, stride_of
 from warmslot.kernels.ops import Experts
+from warmslot.kernels.ranks.spans import EXPERT_SPANS
 
 MAX_EXPERTS = 1024
 SUM_BATCH = 4  # the results whose loads are in flight together
@@ -47,6 +49,17 @@ class Routes(NamedTuple):
     used: int
     experts: Ints  # the expert of each pair
     weights: Floats
+    total: int  # the experts of all ranks
+    first: int  # this rank has `held` of them, from this one on
+    held: int
+
+
+@device_function
+def _own_expert(routes: Any, pair: Any) -> Any:
+    """Returns the pair's expert among those of this rank. It is negative for another rank's, and for padding."""
+    is_real = pair < p.load_int(routes.real_rows, 0) * routes.used
+    own = p.load_int(routes.experts, pair) - routes.first
+    return own if is_real and own < routes.held else -1
 
 
 @device_function
@@ -67,11 +80,11 @@ def route(scores: Source, summed: int, scales: Floats, has_scales: int, routes: 
     row, expert, unranked = p.block_index()[0], p.thread_index(), shared_start()
     if row >= p.load_int(routes.real_rows, 0):
         return
-    live, ranked = expert < groups.experts, unranked + 4 * p.block_size()
+    live, ranked = expert < routes.total, unranked + 4 * p.block_size()
     score = p.choose(live, p.minimum(p.maximum(fetch_one(scores, row, expert, live), -_LARGEST), _LARGEST), _ABSENT)
     p.share_float(unranked + 4 * expert, score, True)
     p.sync_block()
-    rank = _rank(score, expert, unranked, groups.experts)
+    rank = _rank(score, expert, unranked, routes.total)
     p.share_float(ranked + 4 * rank, score, live)
     p.sync_block()
 
@@ -85,11 +98,13 @@ def route(scores: Source, summed: int, scales: Floats, has_scales: int, routes: 
     pair, is_chosen = row * routes.used + rank, rank < routes.used
     p.store_word(routes.experts, pair, expert, is_chosen)
     p.store_float(routes.weights, pair, weight, is_chosen)
-    index = np.int64(p.count_up(groups.counts, 1 + expert, is_chosen))
-    p.store_word(groups.members, expert * groups.room + index, pair, is_chosen)
-    opens_tile = is_chosen & (index & (groups.tile_pairs - 1) == 0)
+    own = expert - routes.first
+    is_held = is_chosen & (own >= 0) & (own < routes.held)
+    index = np.int64(p.count_up(groups.counts, 1 + own, is_held))
+    p.store_word(groups.members, own * groups.room + index, pair, is_held)
+    opens_tile = is_held & (index & (groups.tile_pairs - 1) == 0)
     number = np.int64(p.count_up(groups.counts, 0, opens_tile))
-    p.store_2_words(groups.tiles, 2 * number, (expert, index), opens_tile)
+    p.store_2_words(groups.tiles, 2 * number, (own, index), opens_tile)
 
 
 @kernel(THREADS, lockstep=True)
@@ -99,9 +114,9 @@ def order_for_experts(
     """Gives each pair a row of `out`, in its expert's order of columns. `row_pairs` pairs share a row of `x`."""
     p.follow_previous_kernel()
     pair = p.block_index()[0]
-    if pair >= p.load_int(routes.real_rows, 0) * routes.used:
+    expert = _own_expert(routes, pair)
+    if expert < 0:
         return
-    expert = p.load_int(routes.experts, pair)
     ordering.put_in_order(x, p.quotient(pair, row_pairs) * x_stride, orders, expert, width, out)
 
 
@@ -129,9 +144,10 @@ def _activated(gate: Any, up: Any, how: Any) -> Any:
 def activate(products: Floats, width: int, routes: Routes, biases: Biases, how: Activation, out: Target) -> None:
     p.follow_previous_kernel()
     pair, column, live = place(width)
-    if pair >= p.load_int(routes.real_rows, 0) * routes.used:
+    expert = _own_expert(routes, pair)
+    if expert < 0:
         return
-    at, own, is_biased = 2 * pair * width + column, p.load_int(routes.experts, pair) * width, biases.are_there != 0
+    at, own, is_biased = 2 * pair * width + column, expert * width, biases.are_there != 0
     gate, up = p.load_4_floats(products, at, live), p.load_4_floats(products, at + width, live)
     a, b, c, d = add_times(p.load_4_floats(biases.gate, own + column, live & is_biased), gate, _GAIN)
     w, x, y, z = add_times(p.load_4_floats(biases.up, own + column, live & is_biased), up, _GAIN)
@@ -153,30 +169,38 @@ def add_experts(
         p.store_word(groups.counts, first + p.thread_index(), 0, first + p.thread_index() <= groups.experts)
         first += p.block_size()
 
-    total = p.load_4_floats(out, row * stride + column, live & (adds != 0))
-    pair, end = row * routes.used, (row + 1) * routes.used
+    residual = p.load_4_floats(out, row * stride + column, live & (adds != 0))
+    pair, end, sums = row * routes.used, (row + 1) * routes.used, registers(EXPERT_SPANS, ZEROS)
     results, weights = registers(SUM_BATCH, ZEROS), registers(SUM_BATCH, ZERO)
-    experts = registers(SUM_BATCH, np.uint32(0))
+    experts = registers(SUM_BATCH, 0)
     while pair < end:
         for i in range(SUM_BATCH):
             results[i] = p.load_4_floats(products, (pair + i) * width + column, live & (pair + i < end))
             weights[i] = p.load_float(routes.weights, pair + i, pair + i < end)
-            experts[i] = p.load_word(routes.experts, pair + i, pair + i < end)
+            experts[i] = p.load_int(routes.experts, min(pair + i, end - 1))
         for i in range(SUM_BATCH):
-            is_biased = live & (biases.are_there != 0) & (pair + i < end)
-            bias = p.load_4_floats(biases.down, np.int64(experts[i]) * width + column, is_biased)
-            total = add_times(total, add_times(bias, results[i], _GAIN), weights[i])
+            expert = experts[i]
+            is_held = (pair + i < end) & (expert >= routes.first) & (expert < routes.first + routes.held)
+            if is_held:  # the product of another rank's expert was never written
+                is_biased, span = live & (biases.are_there != 0), p.quotient(expert * EXPERT_SPANS, routes.total)
+                bias = p.load_4_floats(biases.down, (expert - routes.first) * width + column, is_biased)
+                term = add_times(bias, results[i], _GAIN)
+                for each in range(EXPERT_SPANS):
+                    if each == span:
+                        sums[each] = add_times(sums[each], term, weights[i])
         pair += SUM_BATCH
-    p.store_4_floats(out, row * stride + column, total, live)
+    left = add_partials(add_partials(sums[0], sums[1]), add_partials(sums[2], sums[3]))
+    right = add_partials(add_partials(sums[4], sums[5]), add_partials(sums[6], sums[7]))
+    p.store_4_floats(out, row * stride + column, add_times(residual, add_partials(left, right), ONE), live)
 
 
 class MoeLayer:
     """Holds the weights of one `Experts` operation and launches its kernels."""
 
     def __init__(self, op: Experts, storage: Storage, real_rows: torch.Tensor) -> None:
-        experts, width = op.scores.width, op.down.columns
-        if experts > MAX_EXPERTS:
-            raise ValueError(f"the GPU kernels take at most {MAX_EXPERTS} experts, not {experts}")
+        experts, width = len(op.held), op.down.columns
+        if op.scores.width > MAX_EXPERTS:
+            raise ValueError(f"the GPU kernels take at most {MAX_EXPERTS} experts, not {op.scores.width}")
         if op.out.width % TILE_ROWS:
             raise ValueError(f"on a GPU an expert must have a multiple of {TILE_ROWS} outputs, not {op.out.width}")
         self._op, self._storage, self._real_rows, self._out = op, storage, real_rows, storage.rows(op.out)
@@ -197,7 +221,7 @@ class MoeLayer:
         words |= {"group tiles": 2 * most_tiles(pairs, experts, SMALL_TILE), "group members": experts * self._room}
         for name, count in words.items():
             storage.reserve(name, count)
-        tiles = {tile_pairs_for(count, experts) for count in (op.used, pairs)}
+        tiles = {tile_pairs_for(count, op.scores.width) for count in (op.used, pairs)}
         matmuls = [expert_matmul.KERNELS[part.type, tile] for part in (*self._ups, self._down) for tile in tiles]
         self.kernels = [route, activate, add_experts, *matmuls]
         if any(part.order is not None for part in (*self._ups, self._down)):
@@ -215,9 +239,17 @@ class MoeLayer:
     def _launch(self, count: int, inputs: Mapping[int, torch.Tensor], scores: Source) -> None:
         op, scratch, down = self._op, self._storage.scratch, self._down
         experts, width, pairs, products = op.scores.width, op.down.columns, count * op.used, scratch["partials"]
-        routes = Routes(self._real_rows, op.used, scratch["pair experts"], scratch["pair weights"])
+        routes = Routes(
+            self._real_rows,
+            op.used,
+            scratch["pair experts"],
+            scratch["pair weights"],
+            experts,
+            op.held.start,
+            len(op.held),
+        )
         tables = scratch["group counts"], scratch["group tiles"], scratch["group members"]
-        groups = Groups(*tables, self._room, experts, tile_pairs_for(pairs, experts))
+        groups = Groups(*tables, self._room, len(op.held), tile_pairs_for(pairs, experts))
         threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else experts
         weighing: dict[str, Any] = {"summed": summed, "scales": self._scales, "has_scales": int(op.scales is not None)}
         route.launch((count,), threads, 8 * threads, scores=scores, routes=routes, groups=groups, **weighing)

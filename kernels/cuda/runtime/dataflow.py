@@ -10,9 +10,9 @@ from warmslot.kernels.ops import Buffer, Op
 
 def _inputs(op: Op) -> list[Buffer]:
     named = [value for name, value in vars(op).items() if isinstance(value, Buffer) and name != "out"]
-    if isinstance(op, ops.Matmul | ops.SigmoidGate | ops.Experts):
+    if isinstance(op, ops.Matmul | ops.SigmoidGate | ops.Experts | ops.SumRanks):
         return [*named, op.out] if op.residual else named
-    return [*named, op.out] if isinstance(op, ops.Add | ops.CopyColumns) else named
+    return [*named, op.out] if isinstance(op, ops.Add | ops.CopyColumns | ops.Broadcast) else named
 
 
 def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:

@@ -1,0 +1,1 @@
+"""What lets several processes compute one step together, with the bits of one."""
