@@ -95,6 +95,10 @@ class DeviceActor(Watched):
         sys.stderr = stderr or sys.stderr  # Python's alone: what Ray writes to descriptor 2 stays in its logs
         start_logging(verbose)
 
+    @on_threads("answers")
+    def connect_front_end(self, number: int, credentials: Credentials) -> None:
+        self._channel.add_front_end(number, credentials.connect()[0])
+
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
@@ -166,6 +170,10 @@ class DeviceActor(Watched):
 
     def tell(self, command: Command[Any], sender: Sender | None = None) -> None:
         self._loop.tell(command, sender)
+
+    def report_index(self) -> None:
+        """Reports all that is cached, for a new scheduler, and from then on what changes."""
+        self._loop.tell(Command(DeviceCommands.report_to, self._channel.queue_index))
 
     def log(self, name: str, level: int, message: str) -> None:
         """Logs a slot's line. A failing disk fails for them all, and is worth one line."""

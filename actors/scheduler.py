@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 import ray
@@ -9,11 +10,18 @@ from ray.actor import ActorHandle
 
 from warmslot.actors.device import DeviceActor
 from warmslot.actors.ray_host.timers import slow_ray_timers
-from warmslot.actors.slot import SlotActor
+from warmslot.actors.slot import Assigned, SlotActor
 from warmslot.actors.supervision.liveness import Watched
 from warmslot.actors.transport.remote import remote_call
-from warmslot.cache.messages import IndexChanges
-from warmslot.scheduler.messages import QueuedRequest, Release, SlotStatus, Work
+from warmslot.scheduler.messages import (
+    IndexUpdate,
+    QueueFullError,
+    Release,
+    Resubmission,
+    SchedulerInput,
+    SlotStatus,
+    Submission,
+)
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.plan import FromReplica
 from warmslot.scheduler.routing import Link
@@ -21,11 +29,14 @@ from warmslot.scheduler.scheduler import Scheduler
 
 
 class SchedulerActor(Watched):
-    """The scheduler waits for no other actor. A method that can start requests returns their placements."""
+    """The scheduler waits for no other actor. With --verbose, its methods return the placements that they made."""
 
-    def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool) -> None:
+    def __init__(
+        self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool, verbose: bool
+    ) -> None:
         slow_ray_timers()
-        self._scheduler_epoch = scheduler_epoch
+        self._scheduler_epoch, self._verbose = scheduler_epoch, verbose
+        self._unsent = defaultdict[int, list[Assigned | Release]](list)  # by slot id
         self._scheduler = Scheduler(slots, min_similarity, has_disk_tier)
         self._slots: dict[int, ActorHandle[SlotActor]] = {}
         self._devices: dict[int, ActorHandle[DeviceActor]] = {}
@@ -51,22 +62,26 @@ class SchedulerActor(Watched):
     def lose_replica(self, replica: int) -> tuple[list[int], list[Placement]]:
         return self._scheduler.lose_replica(replica), self._dispatch()
 
-    def submit(self, submission: Sequence[Work]) -> list[Placement]:
-        self._scheduler.submit(submission)
-        return self._dispatch()
-
-    def resubmit(self, queued_requests: list[QueuedRequest]) -> list[Placement]:
-        self._scheduler.resubmit(queued_requests)
-        return self._dispatch()
-
-    def release(self, releases: list[Release]) -> list[Placement]:
-        for release in releases:
-            if (slot_id := self._scheduler.release(release)) is not None:
-                remote_call(self._slots[slot_id], SlotActor.end, release)
-        return self._dispatch()
-
-    def update_index(self, changes: IndexChanges, replica: int) -> None:
-        self._scheduler.update_index(changes, replica)
+    def take(self, batch: Sequence[SchedulerInput]) -> tuple[dict[int, QueueFullError], list[Placement]]:
+        """Has the effect of one call for each input. Returns the refusals, by their places in the batch."""
+        scheduler, refusals, placements = self._scheduler, {}, []
+        for index, each in enumerate(batch):
+            match each:
+                case IndexUpdate():
+                    scheduler.update_index(each.changes, each.replica)
+                    continue
+                case Release():
+                    if (slot_id := scheduler.release(each)) is not None:
+                        self._unsent[slot_id].append(each)
+                case Resubmission():
+                    scheduler.resubmit(each.requests)
+                case Submission():
+                    try:
+                        scheduler.submit(each.work)
+                    except QueueFullError as error:
+                        refusals[index] = error
+            placements += self._place()
+        return refusals, self._sent(placements)
 
     def statuses(self) -> list[SlotStatus]:
         return self._scheduler.statuses()
@@ -80,13 +95,23 @@ class SchedulerActor(Watched):
         self._dispatch()
 
     def _dispatch(self) -> list[Placement]:
+        return self._sent(self._place())
+
+    def _place(self) -> list[Placement]:
         placed = self._scheduler.dispatch(now_s := time.monotonic())
         for placement, work in placed:
             restore = placement.plan.restore
             source = self._devices[restore.replica] if isinstance(restore, FromReplica) else None
-            remote_call(self._slots[placement.slot_id], SlotActor.begin, self._scheduler_epoch, work, source)
+            self._unsent[placement.slot_id].append(Assigned(work, source))
         if (due_at_s := self._scheduler.due_at_s) and due_at_s < (self._alarm_at_s or float("inf")):
             self._alarm_at_s = due_at_s
             this = ray.get_runtime_context().current_actor
             threading.Timer(due_at_s - now_s, lambda: remote_call(this, SchedulerActor.wake)).start()
         return [placement for placement, _ in placed]
+
+    def _sent(self, placements: list[Placement]) -> list[Placement]:
+        """Gives each slot its part in one call, which may end one request and begin the next."""
+        for slot_id, own in self._unsent.items():
+            remote_call(self._slots[slot_id], SlotActor.take, self._scheduler_epoch, own)
+        self._unsent.clear()
+        return placements if self._verbose else []

@@ -1,6 +1,8 @@
 """The actor that owns one KV region. There is one process for each, so its imports stay light."""
 
 import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import ray
 from ray.actor import ActorHandle
@@ -21,6 +23,11 @@ from warmslot.slot.transfers import KvCacheInfo
 
 FILE_TIMEOUT_FACTOR = 10
 """Slot actions wait this many times --device-timeout for the disk, as flushing a large file can take minutes."""
+
+
+class Assigned(NamedTuple):
+    work: Work
+    source: "ActorHandle[DeviceActor] | None"  # the device that its plan restores from
 
 
 class SlotActor(Watched):
@@ -49,6 +56,13 @@ class SlotActor(Watched):
         if scheduler_epoch > self._scheduler_epoch:
             self._scheduler_epoch = scheduler_epoch
             self._slot.abandon()
+
+    def take(self, scheduler_epoch: int, batch: Sequence[Assigned | Release]) -> None:
+        for each in batch:
+            if isinstance(each, Release):
+                self.end(each)
+            else:
+                self.begin(scheduler_epoch, *each)
 
     def begin(self, scheduler_epoch: int, work: Work, source: "ActorHandle[DeviceActor] | None") -> None:
         if scheduler_epoch == self._scheduler_epoch:

@@ -63,7 +63,7 @@ async def _serve_until_stopped(
                 return
             if is_ray_job() and settings.cluster.ray_address and use is _listen and not settings.http.drain_timeout_s:
                 log.warning("`ray job stop` will cut requests and saves short: set %s to 150 or more", STOP_VARIABLE)
-            await models.start()
+            await server.start()
         favour_the_event_loop()
         servers.append(server)
         await _first_of(use(server), _raise_failure(models))

@@ -16,6 +16,7 @@ ReasoningFormat = Literal["auto", "none", "deepseek", "deepseek-legacy"]
 SplitMode = Literal["none", "layer", "tensor"]
 Drafter = Literal["ngram-simple", "draft-simple", "draft-mtp"]
 
+MAX_FRONT_ENDS = 255
 TENSOR_RANKS = 1, 2, 4, 8
 """The numbers of devices that tensor parallelism takes."""
 
@@ -186,6 +187,12 @@ class HttpSettings:
     cors_methods: tuple[str, ...] = ("GET", "POST", "DELETE", "OPTIONS")
     cors_headers: tuple[str, ...] = ("*",)
     cors_credentials: bool = True
+    front_ends: int | tuple[str, ...] = 1  # how many share the port, or the nodes that each run one
+
+    @property
+    def has_front_ends(self) -> bool:
+        """Is true if they are processes of their own. Otherwise the driver is the only front end."""
+        return self.front_ends != 1
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from warmslot.actors.supervision.resources import Resources
+from warmslot.actors.transport.token_server import listen_for_devices
 from warmslot.errors import StartupError
 
 logger = logging.getLogger("warmslot.runtime")
@@ -149,12 +150,7 @@ class JoinedRay(Driver):
     def listen(self) -> socket.socket:
         from ray.util import get_node_ip_address
 
-        host = get_node_ip_address()
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            return socket.create_server((host, self._token_port), family=family)
-        except OSError as error:
-            raise StartupError(f"cannot listen on --token-port {self._token_port}: {error.strerror}") from error
+        return listen_for_devices(get_node_ip_address(), self._token_port)
 
     def nodes(self) -> list[Resources]:
         import ray

@@ -8,7 +8,7 @@ from typing import Self
 
 from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.cache.checkpoints.keys import ACKNOWLEDGE_TRAIL_TOKENS
-from warmslot.engine.messages import RequestFailure
+from warmslot.engine.messages import RequestFailure, TokenRun
 from warmslot.requests import EngineOutput
 from warmslot.scheduler.messages import Release
 
@@ -54,24 +54,51 @@ class OutputStream:
         self._channel = channel
         self._release = release
         self._open = {request_id: _Taken() for request_id in request_ids}
-        self._arrived: deque[EngineOutput | RequestFailure] = deque()
+        self._arrived: deque[EngineOutput | TokenRun | RequestFailure] = deque()
         self._waiter: asyncio.Future[None] | None = None
+        self.take_at_once: Callable[[TokenRun], bool] | None = None
+        """A reader that waits is offered each run through this, since waking it costs as much as the run's tokens."""
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> EngineOutput:
+        if not await self.wait():
+            raise StopAsyncIteration
+        return self.take()
+
+    async def wait(self) -> bool:
+        """Waits for the next output, and returns False if none is left."""
         while not self.ready():
             if not self._open:
-                raise StopAsyncIteration
+                return False
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        output = self._arrived.popleft()
+        return True
+
+    def take(self) -> EngineOutput:
+        """Returns the next output, which must be ready."""
+        if isinstance(output := self._arrived.popleft(), TokenRun):
+            output, *later = output.outputs()
+            self._arrived.extendleft(reversed(later))
         if isinstance(output, RequestFailure):
             self.cancel()
             raise output.error()
         self._take(output)
         return output
+
+    def next_run(self) -> TokenRun | None:
+        """Returns the next outputs if they came as a run, which `take_run` may then take in place of `take`."""
+        return run if isinstance(run := self._arrived[0], TokenRun) else None
+
+    def take_run(self, run: TokenRun, held_tokens: int) -> None:
+        """Takes the next run, or its start if the request is stopped there. `held_tokens` is as in `hold_back`."""
+        self._arrived.popleft()
+        taken = self._open[run.last.request_id]
+        taken.latest, taken.held_tokens = run.last, held_tokens
+        taken.reply.extend(run.tokens)
+        if len(taken.reply) % self._receipt_tokens < len(run.tokens):
+            self._channel.acknowledge(run.last.request_id, len(taken.reply), held_tokens)
 
     def ready(self) -> bool:
         """Tells whether the next output is there without waiting."""
@@ -100,8 +127,14 @@ class OutputStream:
             self._release([Release(request_id) for request_id in request_ids])
             self._wake()
 
-    def deliver(self, news: EngineOutput | RequestFailure) -> None:
+    def deliver(self, news: EngineOutput | TokenRun | RequestFailure) -> None:
         self._arrived.append(news)
+        if self.take_at_once and isinstance(news, TokenRun) and (waiter := self._waiter) and not waiter.done():
+            try:
+                if self.take_at_once(news):
+                    return
+            except Exception as error:  # it is the reader's, and not that of the socket which delivers
+                waiter.set_exception(error)
         self._wake()
 
     def _take(self, output: EngineOutput) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -21,11 +22,12 @@ from warmslot.actors.supervision.resources import ReplicaResources
 from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.step_loop import Sender
+from warmslot.actors.transport.token_server import Credentials
 from warmslot.actors.transport.token_socket import FrontEnd
+from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
 from warmslot.engine.messages import DeviceNews
 from warmslot.errors import GenerationError, StartupError, WarmslotError
-from warmslot.requests import EngineOutput
 from warmslot.settings import Settings
 from warmslot.slot.transfers import KvCacheInfo
 from warmslot.structured.vocabulary import Vocabulary
@@ -65,6 +67,18 @@ class Listener(Protocol):
     def fail(self, cause: str) -> None: ...
 
 
+class OtherFrontEnd(Protocol):
+    """A front end in a process of its own, as one model's supervisor sees it."""
+
+    number: int
+
+    async def expect_device(self, replica: int) -> Credentials:
+        """Raises ConnectionError if the front end is gone."""
+
+    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool) -> None: ...
+    def fail_overdue(self) -> None: ...
+
+
 class ReplicaOwner(Protocol):
     """What a replica needs of the supervisor."""
 
@@ -76,12 +90,14 @@ class ReplicaOwner(Protocol):
     vocabulary: Vocabulary | None
     may_download: bool
     replicas: list["Replica"]
+    front_ends: set[OtherFrontEnd]
 
     async def configure(self, replica: "Replica") -> DeviceConfig: ...
     def require_alike(self, cache_info: KvCacheInfo) -> None: ...
     def add_replica(self, replica: "Replica") -> None: ...
     def lose_replica(self, replica: "Replica", was_ready: bool) -> bool: ...
     def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None: ...
+    def update_index(self, changes: IndexChanges, replica: int) -> None: ...
     def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None: ...
 
 
@@ -102,12 +118,13 @@ class Replica:
         self.number, self.group = number, group
         self.slots: list[ActorHandle[SlotActor]] = []
         self.open_slots: dict[int, ActorHandle[SlotActor]] = {}  # by their ids among all replicas
-        self.channel = FrontEnd(self._receive)
+        self.channel = FrontEnd(owner.listener.receive)
         self.node: dict[str, Any] = {}  # as Ray lists it; empty on a private Ray, and until it is placed
         self.is_placed = self.is_ready = self.is_asleep = False
         self.trouble = f"it waits for a node with {resources} free" if resources else "it is starting"  # if not ready
         self.failed_starts = 0  # how many starts in a row have failed
         self.down_s = self.lost_devices = 0
+        self.complaint = ""  # a front end sets it to have the device replaced
         self._owner, self._actors, self._resources, self._settings = owner, owner.actors, resources, owner.settings
         self._first_slot = number * owner.settings.batch.slots
         self._strategy = PlacementGroupSchedulingStrategy(group, 0) if group else None
@@ -149,7 +166,8 @@ class Replica:
         if self._settings.cluster.ray_address:
             node_id = await self.while_loading(remote_call(self.device, DeviceActor.node_id))
             self.node = next(node for node in await self._actors.driver.ask(ray.nodes) if node["NodeID"] == node_id)
-        self.is_placed, self.channel = True, FrontEnd(self._receive)
+        update_index = partial(owner.update_index, replica=self.number)
+        self.is_placed, self.channel = True, FrontEnd(owner.listener.receive, self._first_slot, update_index)
         credentials, revoke = owner.host.token_server.issue(self.channel)
         try:
             await self.while_loading(remote_call(self.device, DeviceActor.connect, credentials, self._settings.verbose))
@@ -164,6 +182,21 @@ class Replica:
         """Awaits a call to a device whose step loop does not run yet."""
         assert self._loading
         return await self._loading.answer(call, StartupError, DEVICE_DIED)
+
+    async def connect(self, front_end: OtherFrontEnd) -> None:
+        """Connects the device to one more front end, unless either is lost. Raises StartupError if it cannot."""
+        device, channel = self.device, self.channel
+        with suppress(ConnectionError, GenerationError):
+            credentials = await front_end.expect_device(self.number)
+            call = _answer(remote_call(device, DeviceActor.connect_front_end, front_end.number, credentials))
+            connecting = asyncio.ensure_future(call)
+            try:
+                while not (channel.is_lost or (await asyncio.wait([connecting], timeout=1))[0]):
+                    pass
+                if connecting.done() and front_end in self._owner.front_ends:
+                    connecting.result()
+            finally:
+                connecting.cancel()
 
     async def keep_alive(self) -> None:
         """Serves, and starts again after each failure, until the supervisor is closing."""
@@ -222,7 +255,11 @@ class Replica:
         self._is_loaded = True
         for slot_id in range(len(self.slots)):
             await self._start_slot(slot_id)
-        self.is_ready, self.failed_starts, self.down_s = True, 0, 0
+        connected: set[OtherFrontEnd] = set()
+        while waiting := self._owner.front_ends - connected:  # more may come meanwhile
+            await asyncio.gather(*map(self.connect, waiting))
+            connected |= waiting
+        self.is_ready, self.failed_starts, self.down_s, self.complaint = True, 0, 0, ""
         self._owner.add_replica(self)
         for slot_id in range(len(self.slots)):
             self._open_slot(slot_id)
@@ -261,11 +298,13 @@ class Replica:
 
     async def _watch_pulse(self) -> None:
         """Watches the device. It counts pings and not seconds, as this process may be the one that was stopped."""
-        if timeout_s := self._settings.hardware.device_timeout_s:
-            while self.channel.overdue_pings <= timeout_s:
-                await asyncio.sleep(1)
-                self.channel.ping()
-            raise GenerationError(f"the device is frozen: it has not answered for {timeout_s} s (--device-timeout)")
+        timeout_s = self._settings.hardware.device_timeout_s
+        while not self.complaint:
+            await asyncio.sleep(1)
+            self.channel.ping()
+            if 0 < timeout_s < self.channel.overdue_pings:
+                raise GenerationError(f"the device is frozen: it has not answered for {timeout_s} s (--device-timeout)")
+        raise GenerationError(self.complaint)
 
     async def _keep_slot_alive(self, slot_id: int) -> None:
         for incarnation in itertools.count():
@@ -306,11 +345,6 @@ class Replica:
         name = f"the actor of slot {self._first_slot + slot_id}"
         self._heartbeats[slot_id] = self._actors.watch(name, slot, self._watch_slot)
         return slot
-
-    def _receive(self, news: DeviceNews) -> None:
-        if self._first_slot and isinstance(news, EngineOutput):
-            news = news._replace(slot_id=self._first_slot + news.slot_id)
-        self._owner.listener.receive(news, self.channel)
 
 
 async def _answer(call: Awaitable[T]) -> T:

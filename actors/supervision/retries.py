@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from warmslot.cache.hashes import unpack
-from warmslot.engine.messages import RequestFailure
+from warmslot.engine.messages import RequestFailure, TokenRun
 from warmslot.requests import EngineOutput, EngineRequest
 from warmslot.scheduler.messages import QueuedRequest, Release
 
@@ -55,7 +55,7 @@ class RetryTracker:
     _new_id: Callable[[], int]
     _to_queued: Callable[[EngineRequest], QueuedRequest]
     _resubmit: Callable[[list[QueuedRequest]], None]
-    _deliver: Callable[[EngineOutput | RequestFailure], None]
+    _deliver: Callable[[EngineOutput | TokenRun | RequestFailure], None]
     _channels: Callable[[], Iterable[DeviceChannel]]
     _context_tokens: int
     _by_request: dict[int, _Record] = field(default_factory=dict)
@@ -69,8 +69,17 @@ class RetryTracker:
     def live_requests(self) -> list[QueuedRequest]:
         return [record.queued for record in self._live.values()]
 
-    def receive(self, news: EngineOutput | RequestFailure, channel: DeviceChannel | None = None) -> None:
+    def receive(self, news: EngineOutput | TokenRun | RequestFailure, channel: DeviceChannel | None = None) -> None:
         if (record := self._live.get(news.request_id)) is None:
+            return
+        if isinstance(news, TokenRun):
+            if record.losses:
+                for output in news.outputs():
+                    self.receive(output, channel)
+            else:
+                record.latest = news.last
+                record.reply += news.tokens
+                self._deliver(news)
             return
         if isinstance(news, RequestFailure):
             del self._live[record.queued.id]

@@ -1,38 +1,35 @@
-"""What a front end sees of the actors. Ray is imported only once a runtime starts."""
+"""What the driver sees of a model's actors. Ray is imported only once a runtime starts."""
 
 import asyncio
 import itertools
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from warmslot.actors.ray_host.driver import unless_lost
 from warmslot.actors.supervision.host import RAY_DIED, RayHost
 from warmslot.actors.supervision.hosting import for_nodes
-from warmslot.actors.supervision.output_stream import OutputStream
-from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
+from warmslot.actors.supervision.request_runner import RequestRunner, SharedIds
+from warmslot.actors.supervision.retries import DeviceChannel
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import adapted, unpack
 from warmslot.engine.messages import ActionResult, DeviceNews, EngineStats, MemoryUse, RequestFailure
-from warmslot.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError, WarmslotError
+from warmslot.errors import InvalidRequestError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.loading.early import EarlyLoad
 from warmslot.models.spec import ModelWeights
-from warmslot.requests import Adapters, EngineOutput, EngineRequest, SamplingParams
+from warmslot.requests import Adapters, EngineRequest, SamplingParams
 from warmslot.scheduler.messages import (
     ActionKind,
-    QueuedRequest,
     Release,
     SlotAction,
     SlotStatus,
     SlotTransfer,
     Work,
-    make_queued_requests,
 )
 from warmslot.settings import DeviceSettings, Settings
 from warmslot.slot.transfers import KvCacheInfo
@@ -79,21 +76,18 @@ class ClusterStats(NamedTuple):
     queued_requests: int
 
 
-class Runtime:
-    """The front end's handle on the actors of one model."""
+class Runtime(RequestRunner):
+    """The driver's handle on the actors of one model."""
 
     supervisor: "Supervisor"
     settings: DeviceSettings  # with the device chosen
-    limits: EngineLimits  # the limits of one replica
     cache_info: KvCacheInfo
 
     def __init__(self, host: RayHost) -> None:
-        self._host = host
-        self._request_ids = itertools.count()
-        self._streams: dict[int, OutputStream] = {}  # by request id
+        super().__init__(SharedIds(0) if host.settings.http.has_front_ends else itertools.count().__next__)
+        self.host = host
         self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[ActionResult | RequestFailure]]] = {}
         self._saves_on_close = False
-        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._closing: asyncio.Task[None] | None = None
 
     @classmethod
@@ -130,15 +124,12 @@ class Runtime:
         return runtime
 
     @property
-    def slot_count(self) -> int:
-        return len(self.supervisor.replicas) * self.limits.sequences
-
-    @property
     def is_asleep(self) -> bool:
         return not self.supervisor.is_wanted_awake.is_set()
 
-    def replica_of(self, slot_id: int) -> int:
-        return slot_id // self.limits.sequences
+    @property
+    def replica_count(self) -> int:
+        return len(self.supervisor.replicas)
 
     def lost_devices(self, replica: int) -> int:
         return self.supervisor.replicas[replica].lost_devices
@@ -167,13 +158,6 @@ class Runtime:
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
-    async def failure(self) -> str:
-        """Waits until the runtime is lost for good or closed, and returns the cause."""
-        return await asyncio.shield(self._failure)
-
-    def new_request_id(self) -> int:
-        return next(self._request_ids)
-
     async def slots(self) -> list[SlotStatus]:
         self._require_alive()
         return await self._unless_lost(self.supervisor.statuses())
@@ -186,10 +170,6 @@ class Runtime:
         with suppress(UnavailableError):  # a scheduler that is being replaced has neither slots nor a queue
             slots, queued = await self.slots(), await self._unless_lost(supervisor.queued_requests())
         return ClusterStats([slots[number * size : (number + 1) * size] for number in range(len(found))], found, queued)
-
-    def generate(self, requests: list[EngineRequest]) -> AbstractAsyncContextManager[OutputStream]:
-        """Queues all the requests, or none with QueueFullError. Leaving the block cancels those that are unfinished."""
-        return self._run(self._queued(requests))
 
     async def save_slot(self, slot_id: int, tenant: bytes, path: Path) -> SlotTransfer:
         """Like `restore_slot` and `erase_slot`, it waits until the slot is idle."""
@@ -236,13 +216,17 @@ class Runtime:
 
     def receive(self, news: DeviceNews, channel: DeviceChannel | None = None) -> None:
         if news.request_id in self._slot_actions:
-            if not (ending := self._slot_actions[news.request_id][1]).done() and not isinstance(news, EngineOutput):
+            if not (ending := self._slot_actions[news.request_id][1]).done() and isinstance(
+                news, ActionResult | RequestFailure
+            ):
                 ending.set_result(news)
-        elif not isinstance(news, ActionResult):
-            self._attempts.receive(news, channel)
+        else:
+            super().receive(news, channel)
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
         """Handles work that the scheduler has forgotten. None stands for all of it."""
+        for front_end in self.supervisor.front_ends:
+            front_end.lose(work_ids, cause, keeps_pins)
         if not self._streams and not self._slot_actions:
             return
         is_all = work_ids is None
@@ -254,6 +238,8 @@ class Runtime:
 
     def fail_overdue(self) -> None:
         """Fails the work that has nowhere to go. Each failure may let the next request out of quarantine."""
+        for front_end in self.supervisor.front_ends:
+            front_end.fail_overdue()
         while losses := [
             RequestFailure(work.id, cause, is_unavailable=True)
             for work in self._open_work()
@@ -268,32 +254,18 @@ class Runtime:
         if hasattr(self, "supervisor"):
             self.supervisor.stop_supervising()
 
-    def _queued(self, requests: list[EngineRequest]) -> list[QueuedRequest]:
-        return make_queued_requests(requests, self.cache_info.identity, bool(self.limits.states))
-
-    @asynccontextmanager
-    async def _run(self, queued_requests: list[QueuedRequest]) -> AsyncIterator[OutputStream]:
-        self._require_replica(queued_requests)
-        request_ids = [queued.id for queued in queued_requests]
-        stream = OutputStream(request_ids, self._attempts, self._release, bool(self.limits.states))
-        self._streams.update(dict.fromkeys(request_ids, stream))
-        self._attempts.open(queued_requests)
-        try:
-            await self._unless_lost(self.supervisor.submit(queued_requests))
-            yield stream
-        finally:
-            stream.cancel()
-
     async def _run_slot_action(
         self, slot_id: int, kind: ActionKind, tenant: bytes, path: Path | None = None
     ) -> ActionResult:
         slot_action = SlotAction(self.new_request_id(), slot_id, kind, self.cache_info.identity.namespace(tenant), path)
-        self._require_replica([slot_action])
+        self._require_alive()
+        accepted = self.supervisor.submit([slot_action])
         self._slot_actions[slot_action.id] = slot_action, (ending := asyncio.get_running_loop().create_future())
         try:
-            await self._unless_lost(self.supervisor.submit([slot_action]))
+            await self._unless_lost(accepted)
             news = await ending
         finally:
+            del self._slot_actions[slot_action.id]
             self._release([Release(slot_action.id)])
         if isinstance(news, RequestFailure):
             raise news.error()
@@ -303,13 +275,13 @@ class Runtime:
         def new_supervisor() -> "Supervisor":
             from warmslot.actors.supervision.supervisor import Supervisor
 
-            return Supervisor(self._host, for_nodes(settings), vocabulary, self)
+            return Supervisor(self.host, for_nodes(settings), vocabulary, self)
 
-        if not self._host.is_shared:
-            await self._host.start()
-        assert self._host.loss
-        self._host.loss.add_done_callback(self._lose_ray)
-        self.supervisor = await self._host.driver.ask(new_supervisor)
+        if not self.host.is_shared:
+            await self.host.start()
+        assert self.host.loss
+        self.host.loss.add_done_callback(self._lose_ray)
+        self.supervisor = await self.host.driver.ask(new_supervisor)
         return self.supervisor
 
     def _lose_ray(self, _: object) -> None:
@@ -320,13 +292,8 @@ class Runtime:
         first = next(replica for replica in supervisor.replicas if replica.is_ready or replica.lost_devices)
         _, self.settings, self.limits, disk_bytes = first.device_config
         self.cache_info, self._vocab_size = first.cache_info, vocab_size
-        self._attempts = RetryTracker(
-            self.new_request_id,
-            lambda request: self._queued([request])[0],
-            supervisor.resubmit,
-            self._deliver,
-            lambda: (replica.channel for replica in supervisor.replicas),
-            self.limits.context_tokens,
+        self._take_requests(
+            supervisor, self.cache_info.identity, lambda: (each.channel for each in supervisor.replicas)
         )
         if supervisor.settings.disk.folder:
             self._saves_on_close = True
@@ -342,54 +309,25 @@ class Runtime:
             await self._end_actors()
 
     async def _end_actors(self) -> None:
-        if not self._host.is_shared:
-            await self._host.close()
-        elif (loss := self._host.loss) and loss.remove_done_callback(self._lose_ray) and hasattr(self, "supervisor"):
+        if not self.host.is_shared:
+            await self.host.close()
+        elif (loss := self.host.loss) and loss.remove_done_callback(self._lose_ray) and hasattr(self, "supervisor"):
             with suppress(StartupError):  # Ray does not answer
                 await self.supervisor.actors.kill_all()
 
     async def _drain(self) -> None:
         """Slots are still supervised, so one that dies now costs its own saves alone."""
         draining = asyncio.create_task(self.supervisor.drain())
-        assert self._host.loss
-        await asyncio.wait([draining, self._host.loss], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        assert self.host.loss
+        await asyncio.wait([draining, self.host.loss], timeout=DRAIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
         if draining.cancel() or draining.exception():
             logger.warning("stopping before everything is saved to the disk cache")
-
-    async def _unless_lost(self, call: Coroutine[Any, Any, T], error: type[WarmslotError] = GenerationError) -> T:
-        """A Ray that has died or been closed answers no call, not even with an error."""
-        return await unless_lost(call, self._failure, error)
-
-    def _require_alive(self) -> None:
-        if self._failure.done():
-            raise GenerationError(self._failure.result())
-
-    def _require_replica(self, submission: Sequence[Work]) -> None:
-        self._require_alive()
-        for slot_id in {work.slot_id for work in submission}:
-            if cause := self.supervisor.hindrance(slot_id):
-                raise UnavailableError(cause)
 
     def _open_work(self) -> list[Work]:
         slot_actions = [slot_action for slot_action, ending in self._slot_actions.values() if not ending.done()]
         return [*self._attempts.live_requests(), *slot_actions]
 
-    def _deliver(self, news: EngineOutput | RequestFailure) -> None:
-        if stream := self._streams.get(news.request_id):
-            stream.deliver(news)
-
-    def _release(self, releases: list[Release]) -> None:
-        for release in releases:
-            self._streams.pop(release.request_id, None)
-            self._slot_actions.pop(release.request_id, None)
-        releases = list(map(self._attempts.close, releases))
-        if not self._failure.done():
-            self.supervisor.release(releases)
-
     def _end_service(self, cause: str) -> None:
-        if not self._failure.done():
-            self._failure.set_result(cause)
-            for request_id in list(self._streams):
-                self._deliver(RequestFailure(request_id, cause))
-            for action_id in list(self._slot_actions):
-                self.receive(RequestFailure(action_id, cause))
+        super()._end_service(cause)
+        for action_id in list(self._slot_actions):
+            self.receive(RequestFailure(action_id, self._failure.result()))

@@ -1,8 +1,8 @@
-"""The front end's side of all actors: the scheduler, which it replaces when it is lost, and the replicas."""
+"""The driver's side of all actors: the scheduler, which it replaces when it is lost, and the replicas."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,8 +19,9 @@ from warmslot.actors.supervision.calls import DEATHS
 from warmslot.actors.supervision.host import RayHost
 from warmslot.actors.supervision.hosting import hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat
-from warmslot.actors.supervision.replica import Listener, Replica
+from warmslot.actors.supervision.replica import Listener, OtherFrontEnd, Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
+from warmslot.actors.supervision.scheduler_calls import SCHEDULER_DIED, SchedulerCalls, log_placements
 from warmslot.actors.transport.remote import remote_call
 from warmslot.cache.messages import IndexChanges
 from warmslot.engine.commands import Command, DeviceCommands
@@ -28,7 +29,7 @@ from warmslot.engine.messages import EngineStats, MemoryUse
 from warmslot.errors import GenerationError, NotEnoughMemoryError, StartupError, UnavailableError
 from warmslot.kernels.interface import EngineLimits
 from warmslot.models.spec import ModelWeights
-from warmslot.scheduler.messages import QueuedRequest, Release, SlotStatus, Work
+from warmslot.scheduler.messages import IndexUpdate, QueuedRequest, Release, Resubmission, SlotStatus, Work
 from warmslot.scheduler.placement import Placement
 from warmslot.scheduler.routing import Link
 from warmslot.settings import DeviceSettings, Settings
@@ -39,7 +40,6 @@ logger = logging.getLogger("warmslot.runtime")
 
 T = TypeVar("T")
 
-SCHEDULER_DIED = "the scheduler actor died"
 SCHEDULER_REPLACED = f"{SCHEDULER_DIED}, and is being replaced"
 MAX_FAILED_STARTS = 3
 """A server on one machine gives up once each replica has failed this often in a row. A cluster may get other nodes."""
@@ -55,6 +55,7 @@ class Supervisor:
     """Starts the scheduler and the replicas, makes the replicas agree, and passes work to the scheduler."""
 
     scheduler: ActorHandle[SchedulerActor]  # started after the first device
+    calls: SchedulerCalls  # to that scheduler
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class Supervisor:
         self.host, self.settings, self.vocabulary, driver = host, settings, vocabulary, host.driver
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
+        self.front_ends: set[OtherFrontEnd] = set()
         self._driver, self.listener, self._cluster = driver, listener, settings.cluster
         self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self._lone_device_config: DeviceConfig | None = None
@@ -102,6 +104,11 @@ class Supervisor:
         if not self._cluster.replicas and self._cluster.ray_address:
             self.actors.supervise(self._use_new_nodes())
 
+    async def add_front_end(self, front_end: OtherFrontEnd) -> None:
+        """A replica that is not ready connects to it as it starts."""
+        self.front_ends.add(front_end)
+        await asyncio.gather(*(replica.connect(front_end) for replica in self.replicas if replica.is_ready))
+
     def stop_supervising(self) -> None:
         self._is_closing = True
         self.actors.stop_supervising()
@@ -117,16 +124,19 @@ class Supervisor:
             return ""
         return f"no replica has been ready for it within --resume-timeout: {replicas[0].trouble}"
 
-    def submit(self, submission: Sequence[Work]) -> Coroutine[Any, Any, None]:
-        """Sends the work before it returns, so no scheduler's successor gets it both from here and as lost work."""
-        return _placing(self._heartbeat, remote_call(self.scheduler, SchedulerActor.submit, submission))
+    def submit(self, submission: Sequence[Work]) -> Awaitable[None]:
+        """Posts the work before it returns, so no scheduler's successor gets it both from here and as lost work."""
+        for slot_id in {work.slot_id for work in submission}:
+            if cause := self.hindrance(slot_id):
+                raise UnavailableError(cause)
+        return self.calls.submit(submission)
 
     def resubmit(self, queued_requests: list[QueuedRequest]) -> None:
-        self._place(remote_call(self.scheduler, SchedulerActor.resubmit, queued_requests))
+        self.calls.post(Resubmission(queued_requests))
 
     def release(self, releases: list[Release]) -> None:
-        """Sends the releases before it returns, so they reach the scheduler ahead of any later request."""
-        self._place(remote_call(self.scheduler, SchedulerActor.release, releases))
+        """Posts the releases before it returns, so they reach the scheduler ahead of any later request."""
+        self.calls.post(*releases)
 
     async def drain(self) -> None:
         """A replica's failure is raised once the others have finished."""
@@ -226,17 +236,20 @@ class Supervisor:
             self.actors.supervise(self._sleep_ready_replicas())
 
     def add_slot(self, slot_id: int, slot: ActorHandle[SlotActor]) -> None:
-        self._place(remote_call(self.scheduler, SchedulerActor.add_slot, slot_id, slot))
+        self.actors.supervise(self.calls.placing(self.calls.call(SchedulerActor.add_slot, slot_id, slot)))
+
+    def update_index(self, changes: IndexChanges, replica: int) -> None:
+        self.calls.post(IndexUpdate(changes, replica))
 
     def lose_slot(self, slot_id: int, begun_request_id: int | None, cause: str) -> None:
         logger.warning("%s; starting another", cause)
-        lost = remote_call(self.scheduler, SchedulerActor.lose_slot, slot_id, begun_request_id)
+        lost = self.calls.call(SchedulerActor.lose_slot, slot_id, begun_request_id)
         self._report_lost(lost, cause, keeps_pins=True)
 
     def lose_replica(self, replica: Replica, was_ready: bool) -> bool:
         """Returns whether the replica should start again."""
         if was_ready:
-            lost = remote_call(self.scheduler, SchedulerActor.lose_replica, replica.number)
+            lost = self.calls.call(SchedulerActor.lose_replica, replica.number)
             self._report_lost(lost, replica.trouble, keeps_pins=len(self.replicas) == 1)
         have_all_failed = all(each.failed_starts >= MAX_FAILED_STARTS for each in self.replicas)
         if (have_all_failed and not self._cluster.ray_address) or not self._has_started:
@@ -246,8 +259,7 @@ class Supervisor:
         return not self._is_closing
 
     async def _start(self, replicas: list[Replica]) -> None:
-        self.scheduler = await self._driver.ask(self._new_scheduler)
-        self._watch_scheduler()
+        self._watch_scheduler(await self._driver.ask(self._new_scheduler))
         for replica in replicas:
             self._add(replica)
         self.actors.supervise(self._keep_scheduler_alive())
@@ -257,7 +269,7 @@ class Supervisor:
             await asyncio.sleep(0.01)
             if self._cluster.ray_address and asyncio.get_running_loop().time() > deadline:
                 expected = [replica for replica in replicas if replica.is_placed]
-        await self._heartbeat.answer(remote_call(self.scheduler, SchedulerActor.statuses), StartupError, SCHEDULER_DIED)
+        await self._heartbeat.answer(self.calls.call(SchedulerActor.statuses), StartupError, SCHEDULER_DIED)
         if missing := sum(not replica.is_ready for replica in replicas):
             logger.warning("%d of %d replicas wait for a node with %s free", missing, len(replicas), self._resources)
         self._has_started = True
@@ -300,29 +312,21 @@ class Supervisor:
     async def _ask_scheduler(self, method: Callable[[SchedulerActor], T]) -> T:
         if self._heartbeat.has_started and self.scheduler_trouble:
             raise UnavailableError(self.scheduler_trouble)
-        return await self._heartbeat.answer(remote_call(self.scheduler, method), UnavailableError, SCHEDULER_REPLACED)
+        return await self._heartbeat.answer(self.calls.call(method), UnavailableError, SCHEDULER_REPLACED)
 
     def _ask_devices(self, call: Callable[[ActorHandle[DeviceActor]], Awaitable[T]]) -> Awaitable[list[T | None]]:
         return asyncio.gather(*(replica.ask(call) for replica in self.replicas))
 
-    def _place(self, call: Awaitable[list[Placement]]) -> None:
-        self.actors.supervise(_placing(self._heartbeat, call))
-
     def _add(self, replica: Replica) -> None:
         self.replicas.append(replica)
-        remote_call(self.scheduler, SchedulerActor.grow, len(self.replicas))
+        self.calls.call(SchedulerActor.grow, len(self.replicas))
         self.actors.supervise(replica.keep_alive())
 
     def _connect_to_scheduler(self, replica: Replica) -> None:
         rate, info = self._cluster.move_rate_mb * 1e6, replica.cache_info
         link = Link(info.token_bytes / rate, info.state_bytes / rate) if rate else None
-        remote_call(self.scheduler, SchedulerActor.add_device, replica.number, replica.device, link)
-        scheduler, number = self.scheduler, replica.number  # the function below is pickled, so it must not hold `self`
-
-        def push_index(changes: IndexChanges) -> None:
-            remote_call(scheduler, SchedulerActor.update_index, changes, number)
-
-        remote_call(replica.device, DeviceActor.tell, Command(DeviceCommands.report_to, push_index))
+        self.calls.call(SchedulerActor.add_device, replica.number, replica.device, link)
+        remote_call(replica.device, DeviceActor.report_index)
 
     async def _use_new_nodes(self) -> None:
         while True:
@@ -347,13 +351,16 @@ class Supervisor:
             here = ray.get_runtime_context().get_node_id()
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         start, similarity = self.actors.starter(SchedulerActor, **options), self._cluster.slot_prompt_similarity
-        return start(self._scheduler_epoch, settings.batch.slots, similarity, bool(settings.disk.folder))
+        return start(
+            self._scheduler_epoch, settings.batch.slots, similarity, bool(settings.disk.folder), settings.verbose
+        )
 
-    def _watch_scheduler(self) -> None:
+    def _watch_scheduler(self, scheduler: ActorHandle[SchedulerActor]) -> None:
         def run(heartbeat: Heartbeat) -> Awaitable[None]:
             return heartbeat.run(self.actors.timeout_s, lambda: SCHEDULER_PULSE_INTERVAL_S)
 
-        self._heartbeat = self.actors.watch("the scheduler actor", self.scheduler, run)
+        self._heartbeat = self.actors.watch("the scheduler actor", scheduler, run)
+        self.scheduler, self.calls = scheduler, SchedulerCalls(scheduler, self._heartbeat, self.actors.supervise)
 
     async def _keep_scheduler_alive(self) -> None:
         """A scheduler holds nothing that the front end and the devices cannot tell its successor."""
@@ -368,9 +375,8 @@ class Supervisor:
             logger.warning("%s; starting another", cause)
             self.actors.kill(self.scheduler)
             self._scheduler_epoch += 1
-            self.scheduler = self._new_scheduler()
-            self._watch_scheduler()
-            remote_call(self.scheduler, SchedulerActor.grow, len(self.replicas))
+            self._watch_scheduler(self._new_scheduler())
+            self.calls.call(SchedulerActor.grow, len(self.replicas))
             for replica in self.replicas:
                 if replica.is_ready:
                     self._connect_to_scheduler(replica)
@@ -384,7 +390,7 @@ class Supervisor:
             with suppress(*DEATHS):
                 lost_ids, placements = await scheduler.guard(call)
                 self.listener.lose(lost_ids, cause, keeps_pins)
-                _log(placements)
+                log_placements(placements)
 
         self.actors.supervise(report(self._heartbeat))
 
@@ -393,17 +399,3 @@ def _parts(weights: ModelWeights) -> dict[str, object]:
     drafter, vision = weights.drafter, weights.vision
     parts = {"model": weights.spec, "drafter": drafter and drafter.spec, "projector": vision and vision.digest}
     return parts | {"adapter": [adapter.digest for adapter in weights.adapters]}
-
-
-async def _placing(scheduler: Heartbeat, call: Awaitable[list[Placement]]) -> None:
-    """A scheduler that dies has all its work submitted again, so its death is no error here."""
-    try:
-        _log(await scheduler.answer(call, GenerationError, SCHEDULER_DIED))
-    except GenerationError as error:
-        if not isinstance(error.__cause__, DEATHS):
-            raise
-
-
-def _log(placements: list[Placement]) -> None:
-    for placement in placements:
-        logger.debug("%s", placement)

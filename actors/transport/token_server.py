@@ -61,6 +61,13 @@ def _read_token(connection: socket.socket) -> bytes:
     return token
 
 
+def listen_for_devices(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise StartupError(f"cannot listen on --token-port {port}: {error.strerror}") from error
+
+
 class TokenSocketServer:
     """Accepts connections, and hands each one that proves a secret to the protocol for which it was issued."""
 

@@ -7,7 +7,7 @@ from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat_body import ChatBody, to_request
 from warmslot.api.dialects.openai import OpenAIWriter
 from warmslot.api.dialects.tools import free_form_input
-from warmslot.api.http.context import RequestContext
+from warmslot.api.http.context import RequestContext, encode_json
 from warmslot.api.pipeline.chat_choice import ChatChoice
 from warmslot.api.pipeline.events import Choice, Event, merged
 from warmslot.api.pipeline.generation import Dialect
@@ -27,9 +27,27 @@ class ChatCompletionsWriter(ChatWriter, OpenAIWriter):
     def add_choices(self, requests: list[EngineRequest]) -> None:
         super().add_choices(requests)
         free_form_names = self.body.free_form_names
+        self._frames: dict[Choice, dict[str, tuple[bytes, bytes]]] = {}  # by the kind of delta, once a choice streams
         self._calls = [_Calls(cast(ChatChoice, choice).reply_id, free_form_names) for choice in self.choices]
 
     def chunks(self, event: Event) -> bytes:
+        """Most events only add some text, and are written without building their chunk."""
+        if len(event.deltas) == 1 and not event.finish and (frames := self._frames.get(event.choice)):
+            ((kind, text),) = event.deltas
+            if frame := frames.get(kind):
+                return frame[0] + encode_json(text) + frame[1]
+        data = self._chunks(event)
+        is_plain = not (self.shows_every_token or self.body.timings_per_token)
+        if is_plain and data and event.tokens and not event.finish and event.choice not in self._frames:
+            self._frames[event.choice] = {kind: self._frame(event.choice, name) for kind, name in _TEXT_FIELDS.items()}
+        return data
+
+    def _frame(self, choice: Choice, field: str) -> tuple[bytes, bytes]:
+        """Returns what stands before and after the text in a chunk that adds to this field."""
+        before, _, after = self.empty_chunk(choice, {"delta": {field: ""}}).rpartition(b'""')
+        return before, after
+
+    def _chunks(self, event: Event) -> bytes:
         data = self.progress_chunks(event, {"delta": {}})
         if (delta := self._fields(event)) or (event.tokens and self.shows_every_token):
             data += self.adding_chunk(event, {"delta": delta or {"content": ""}})

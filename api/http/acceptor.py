@@ -81,9 +81,15 @@ class Acceptor:
     """Hands the listeners' connections to `server` until it is closed. `options` are those of `web.RequestHandler`."""
 
     def __init__(
-        self, listeners: Sequence[socket.socket], server: web.Server, tls: ssl.SSLContext | None, **options: Any
+        self,
+        listeners: Sequence[socket.socket],
+        server: web.Server,
+        tls: ssl.SSLContext | None,
+        is_shared: bool,
+        **options: Any,
     ) -> None:
-        self._tls = tls
+        """From listeners that other processes share it takes one client at a time, so that a burst is spread."""
+        self._tls, self._accepts_per_turn = tls, 1 if is_shared else _ACCEPTS_PER_TURN
         self._active_at_s: dict[_Handler, float] = {}  # the connection that has been silent longest comes first
         self._new_handler = partial(_Handler, self._active_at_s, server, **options)
         self._opening: set[asyncio.Task[None]] = set()
@@ -100,11 +106,19 @@ class Acceptor:
                 task.cancel()
         await asyncio.gather(*self._opening, return_exceptions=True)
 
+    def drop_connections(self) -> None:
+        """Has the clients connect again, once their open requests have been answered. Close the acceptor first."""
+        for handler in list(self._active_at_s):
+            if handler.is_idle:
+                handler.force_close()
+            else:
+                handler.close()
+
     async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         while True:
             await _until_readable(listener)
-            for _ in range(_ACCEPTS_PER_TURN):
+            for _ in range(self._accepts_per_turn):
                 if len(self._active_at_s) + len(self._opening) >= _MIN_CONNECTIONS and not _has_spare_files(listener):
                     await self._make_room()
                     break

@@ -18,6 +18,11 @@ class Connection:
         self.headers: dict[str, str] = {}  # added to whichever response is sent
         self.drop_reason = ""  # why the client is gone, for the log line
         self._timeout_s = timeout_s
+        self._chunks_to: asyncio.Transport | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self.response.prepared
 
     async def read(self, max_bytes: int) -> bytearray:
         """Reads the body. aiohttp's own `read` would keep a copy for as long as the request runs."""
@@ -58,6 +63,8 @@ class Connection:
         """Sends up to WRITE_BYTES of events, which go out even if the call is cancelled."""
         await self.begin_events()
         await self._write(data)
+        if not self._chunks_to and self.response.headers.get("Transfer-Encoding") == "chunked":
+            self._chunks_to = self.http_request.transport
 
     def drop(self, drop_reason: str) -> ConnectionError:
         """Breaks the connection, so that the client cannot take a part for the whole."""
@@ -65,6 +72,17 @@ class Connection:
         if transport := self.http_request.transport:
             transport.abort()
         return ConnectionResetError()
+
+    @property
+    def is_free(self) -> bool:
+        """Is true if chunks of the response have been written, and the system has taken them all."""
+        transport = self._chunks_to
+        return transport is not None and not transport.get_write_buffer_size() and not transport.is_closing()
+
+    def append(self, data: bytes) -> None:
+        """Writes a chunk without aiohttp's coroutines. The connection must be free."""
+        assert self._chunks_to
+        self._chunks_to.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     async def _write(self, data: bytes) -> None:
         transport = self.http_request.transport

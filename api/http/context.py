@@ -40,8 +40,8 @@ class _Salted(msgspec.Struct):
 class RequestContext:
     """Reads the body and sends the response. With a stream id, events go to a replay buffer and outlive the client."""
 
-    def __init__(self, connection: Connection, streams: ResumableStreams, workers: Workers) -> None:
-        self.connection = connection
+    def __init__(self, connection: Connection, streams: ResumableStreams, workers: Workers, route: str) -> None:
+        self.connection, self.route = connection, route  # the route's path, as `ROUTES` has it
         self.http_request = connection.http_request
         self.arrived_at = time.perf_counter()
         self.streams = streams
@@ -135,6 +135,15 @@ class RequestContext:
                 await self.claim_stream_id(streamed=True)
             await self._flush()
 
+    @property
+    def is_free(self) -> bool:
+        """Is true if the stream has begun and nothing waits to be sent, so that `send_at_once` may be called."""
+        return not (self._unsent or self._sending.locked()) and (self._buffer or self.connection).is_free
+
+    def send_at_once(self, data: bytes) -> None:
+        (self._buffer or self.connection).append(data)
+        self._sent_at = time.monotonic()
+
     @contextlib.asynccontextmanager
     async def pinging(self, ping: Callable[[], bytes], interval_s: float) -> AsyncIterator[None]:
         """Sends `ping()` after each `interval_s` of silence within the block, unless the interval is not above 0."""
@@ -155,7 +164,7 @@ class RequestContext:
             if has_begun or self._is_abandoned:
                 return
             self._disown(buffer)
-        if not connection.response.prepared:
+        if not connection.has_begun:
             await self.send_json(form(error), error.status, error.headers)
         elif connection.response.content_length is None:
             self._unsent += self.failure(error)
@@ -173,6 +182,7 @@ class RequestContext:
             self._buffer = self.streams.open(self._stream_key, self.interrupt)
             if not self._is_abandoned:
                 self.follow(self._buffer, 0)
+        await self.streams.end_elsewhere(self._stream_key, ReplacedError())
         if earlier:
             await earlier.finished()
 

@@ -19,11 +19,19 @@ _TYPES = {
 }
 
 
+def _blank(kind: type["ApiError"], *arguments: object) -> "ApiError":
+    return kind.__new__(kind, *arguments)
+
+
 class ApiError(WarmslotError):
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets it pass between processes, whatever arguments a subclass takes."""
+        return _blank, (type(self), *self.args), vars(self)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "unavailable" if self.status > 500 else "invalid_request")

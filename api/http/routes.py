@@ -70,7 +70,7 @@ _ROUTES = {  # paths that share a route are separated by spaces
     "/overview": Route({"GET": watching(monitoring.overview)}, is_polled=True),
     "/props": Route({"GET": status.props}, lacking=("POST",)),
     "/slots": Route({"GET": watching(slots.slots)}),
-    "/slots/{id}": Route({"POST": waking(slots.slot_action)}),
+    "/slots/{id}": Route({"POST": waking(slots.slot_action, needs_driver=True)}),
     "/models /v1/models": Route({"GET": router.list_models}, is_polled=True, lacking=("POST", "DELETE")),
     "/models/load": Route({"POST": router.load}),
     "/models/unload": Route({"POST": router.unload}),

@@ -11,6 +11,8 @@ from typing import TypeVar
 _INLINE_BYTES = 2**12  # parsed and tokenised in about a millisecond
 _HUGE_BYTES = 2**20
 _SWITCH_INTERVAL_S = 0.0005
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""A frame for a thousand streams makes thousands of objects at once, none of which is garbage until it is handled."""
 
 Result = TypeVar("Result")
 
@@ -33,6 +35,7 @@ class Workers:
 def favour_the_event_loop() -> None:
     """Tunes the whole process, once it has started."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)  # beside a busy thread, the loop waits this long after each system call
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _without_collections(work: Callable[[], Result]) -> Result:

@@ -2,12 +2,21 @@
 
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from warmslot.api.http.errors import ApiError
 
 MAX_REQUESTS = 50
 HISTORY_S = 120
+
+
+class Overview(NamedTuple):
+    requests: list[dict[str, Any]]
+    computed: Sequence[int]  # the tokens of each of the last whole seconds, oldest first
+    generated: Sequence[int]
 
 
 class Activity:
@@ -28,11 +37,18 @@ class Activity:
         self._seconds[-1][1] += computed_tokens
         self._seconds[-1][2] += generated_tokens
 
-    def throughput(self) -> dict[str, list[int]]:
-        """Returns the tokens of each of the last whole seconds, oldest first."""
+    def overview(self) -> Overview:
         now, counts = int(time.monotonic()), {second: tokens for second, *tokens in self._seconds}
         computed, generated = zip(*(counts.get(second, (0, 0)) for second in range(now - HISTORY_S, now)), strict=True)
-        return {"computed": list(computed), "generated": list(generated)}
+        return Overview(list(self.requests), computed, generated)
+
+
+def overview_fields(parts: Sequence[Overview]) -> dict[str, Any]:
+    """Joins the parts of all front ends."""
+    requests, computed, generated = zip(*parts, strict=True)
+    newest = sorted(chain(*requests), key=itemgetter("time"), reverse=True)[:MAX_REQUESTS]
+    sums = [list(map(sum, zip(*each, strict=True))) for each in (computed, generated)]
+    return {"throughput": {"computed": sums[0], "generated": sums[1]}, "requests": newest}
 
 
 def without_text(error: ApiError) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """What /metrics reports: llama-server's series for the whole server, and Warmslot's own for each replica."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from warmslot.actors.supervision.runtime import ClusterStats
 from warmslot.engine.messages import EngineStats
@@ -27,42 +31,65 @@ _COUNTERS = {  # each counter's name at llama-server, if it has one, and its mea
     "steps": ("n_decode", "Batched steps"),
     "stepped_slots": ("", "Slots in those steps, summed"),
 }
-_ZERO_TOTALS: dict[str, float] = dict.fromkeys([*_COUNTERS, "cached_tokens", "timed_tokens"], 0)
+_SUMMED = (*_COUNTERS, "cached_tokens", "timed_tokens")  # "timed_tokens" leaves out each choice's first token
+_HISTOGRAMS = {
+    "first_token_seconds": ("TTFT, from a request's arrival", _TTFT_BUCKETS_S),
+    "inter_token_seconds": ("Between a choice's tokens", _INTER_TOKEN_BUCKETS_S),
+}
+_LABELLED = {  # each counter's meaning, its second label, and the values of that label that are shown from the start
+    "cached_tokens": (_CACHED, "source", SOURCES),
+    "prompts": ("Prompts read, by why their reuse stopped", "miss", ()),
+    "requests": ("Generation requests that have ended", "outcome", ("finished", "cancelled", "failed")),
+}
+
+Totals = defaultdict[str | tuple[str, str | int], float]
+"""A key is a name, alone or with the value of a label or the index of a bucket. A histogram's name has its sum."""
+
+
+class Counts(NamedTuple):
+    """What a front end has counted, in a form that another process can add to its own."""
+
+    totals: dict[int | None, Totals]  # by replica; None for the requests that reached none
+    longest_tokens: int
 
 
 class ReplicaMetrics:
-    def __init__(self, metrics: "Metrics", number: int) -> None:
-        # Plain numbers are cheap to change with every token. "timed_tokens" leaves out each choice's first token.
-        self.totals = _ZERO_TOTALS.copy()
-        self._metrics, self._number = metrics, number
-        self.ttft = metrics.ttft.labels(number)
-        self._inter_token = metrics.inter_token.labels(number)
-        self._hits = [metrics.hits.labels(number, source) for source in SOURCES]
+    def __init__(self) -> None:
+        self.totals: Totals = defaultdict(float)
         self._steps_seen = (0, 0)
 
-    def count(self, seen: EngineOutput | None, output: EngineOutput) -> int:
-        """Counts what a choice has done since its last output, and returns the prompt tokens that it computed."""
-        totals, seen = self.totals, seen or _NOTHING
-        computed_tokens = max(0, output.read_tokens - output.cached_tokens - seen.read_tokens + seen.cached_tokens)
-        totals["computed_tokens"] += computed_tokens
-        totals["prompt_seconds"] += max(0.0, output.prompt_ms - seen.prompt_ms) / 1000
-        totals["drafts"] += output.drafted_tokens > seen.drafted_tokens
-        totals["drafted_tokens"] += output.drafted_tokens - seen.drafted_tokens
-        totals["accepted_draft_tokens"] += output.accepted_tokens - seen.accepted_tokens
-        totals["pauses"] += output.preemptions - seen.preemptions
-        totals["resumptions"] += output.losses - seen.losses
-        totals["generated_tokens"] += output.token is not None
-        if output.token is not None and seen.token is not None:
-            totals["generation_seconds"] += (gap_s := (output.predicted_ms - seen.predicted_ms) / 1000)
-            totals["timed_tokens"] += 1
-            self._inter_token.observe(gap_s)
+    def count(self, seen: EngineOutput | None, output: EngineOutput, times_ms: Sequence[float] = ()) -> int:
+        """Counts what a choice has done since its last output, and returns the prompt tokens that it computed.
+
+        `times_ms` are those of the tokens of the run that the output ends, if it ends one.
+        """
+        totals, seen, computed_tokens = self.totals, seen or _NOTHING, 0
+        if output.prompt_ms != seen.prompt_ms or output.read_tokens != seen.read_tokens:
+            computed_tokens = max(0, output.read_tokens - output.cached_tokens - seen.read_tokens + seen.cached_tokens)
+            totals["computed_tokens"] += computed_tokens
+            totals["prompt_seconds"] += max(0.0, output.prompt_ms - seen.prompt_ms) / 1000
+        if output.drafted_tokens:
+            totals["drafts"] += output.drafted_tokens > seen.drafted_tokens
+            totals["drafted_tokens"] += output.drafted_tokens - seen.drafted_tokens
+            totals["accepted_draft_tokens"] += output.accepted_tokens - seen.accepted_tokens
+        if output.preemptions or output.losses:
+            totals["pauses"] += output.preemptions - seen.preemptions
+            totals["resumptions"] += output.losses - seen.losses
+        if output.token is not None:
+            totals["generated_tokens"] += len(times_ms) or 1
+            if seen.token is not None:
+                self._count_gaps(seen.predicted_ms, times_ms or (output.predicted_ms,))
         return computed_tokens
+
+    def count_first_token(self, seconds: float) -> None:
+        self.totals["first_token_seconds", bisect_left(_TTFT_BUCKETS_S, seconds)] += 1
+        self.totals["first_token_seconds"] += seconds
 
     def count_prompt(self, read: EngineOutput, miss_reason: str) -> None:
         self.totals["cached_tokens"] += read.cached_tokens
-        self._metrics.prompts.labels(self._number, miss_reason).inc()
-        for hits, tokens in zip(self._hits, read.sources, strict=True):
-            hits.inc(tokens)
+        self.totals["prompts", miss_reason] += 1
+        for source, tokens in zip(SOURCES, read.sources, strict=True):
+            self.totals["cached_tokens", source] += tokens
 
     def count_steps(self, stats: EngineStats) -> None:
         """Counts the steps since the last scrape. A device that has been replaced starts again from 0."""
@@ -71,50 +98,76 @@ class ReplicaMetrics:
         self.totals["stepped_slots"] += max(0, stats.stepped_sequences - slots)
         self._steps_seen = stats.steps, stats.stepped_sequences
 
+    def _count_gaps(self, last_ms: float, times_ms: Sequence[float]) -> None:
+        totals, seconds = self.totals, (times_ms[-1] - last_ms) / 1000
+        totals["generation_seconds"] += seconds
+        totals["inter_token_seconds"] += seconds
+        totals["timed_tokens"] += len(times_ms)
+        for time_ms in times_ms:
+            totals["inter_token_seconds", bisect_left(_INTER_TOKEN_BUCKETS_S, (time_ms - last_ms) / 1000)] += 1
+            last_ms = time_ms
+
 
 class Metrics:
+    """Keeps plain numbers, which are cheap to change with every token and can be added across front ends."""
+
     def __init__(self) -> None:
-        disable_created_metrics()
         self.longest_tokens = 0
-        self._registry = registry = CollectorRegistry()
-        self._replicas: dict[int, ReplicaMetrics] = {}
-        self._scraped = _ZERO_TOTALS
+        self._all = defaultdict[int | None, ReplicaMetrics](ReplicaMetrics)
+        self._scraped = dict.fromkeys(_SUMMED, 0.0)
         self._collected: list[Metric] = []
 
-        def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-            return Histogram(f"warmslot_{name}", meaning, ["replica"], registry=registry, buckets=buckets)
-
-        def counter(name: str, meaning: str, label: str) -> Counter:
-            return Counter(f"warmslot_{name}", meaning, ["replica", label], registry=registry)
-
-        self.ttft = histogram("first_token_seconds", "TTFT, from a request's arrival", _TTFT_BUCKETS_S)
-        self.inter_token = histogram("inter_token_seconds", "Between a choice's tokens", _INTER_TOKEN_BUCKETS_S)
-        self.hits = counter("cached_tokens", _CACHED, "source")
-        self.prompts = counter("prompts", "Prompts read, by why their reuse stopped", "miss")
-        self._requests = counter("requests", "Generation requests that have ended", "outcome")
-        registry.register(self)
-
-    def of(self, replica: int) -> ReplicaMetrics:
-        if replica not in self._replicas:
-            self._replicas[replica] = ReplicaMetrics(self, replica)
-            for outcome in ("finished", "cancelled", "failed"):
-                self._requests.labels(replica, outcome)
-        return self._replicas[replica]
+    def of(self, replica: int | None) -> ReplicaMetrics:
+        return self._all[replica]
 
     def count_request(self, replica: int | None, outcome: str) -> None:
-        self._requests.labels("none" if replica is None else replica, outcome).inc()
+        self._all[replica].totals["requests", outcome] += 1
+
+    def take(self) -> Counts:
+        """Returns what has been counted since the last call."""
+        taken, self._all = self._all, defaultdict(ReplicaMetrics)
+        return Counts({number: each.totals for number, each in taken.items()}, self.longest_tokens)
+
+    def add(self, counts: Counts) -> None:
+        self.longest_tokens = max(self.longest_tokens, counts.longest_tokens)
+        for number, totals in counts.totals.items():
+            for key, amount in totals.items():
+                self._all[number].totals[key] += amount
 
     def scrape(self, cluster_stats: ClusterStats) -> bytes:
         for number, stats in enumerate(cluster_stats.stats):
             replica = self.of(number)
             if stats:
                 replica.count_steps(stats)
-        self._collected = [*self._llama_series(cluster_stats), *self._counters(), *_gauges(cluster_stats)]
-        return generate_latest(self._registry)
+        own = [*self._histograms(), *self._labelled(), *self._counters()]
+        self._collected = [*self._llama_series(cluster_stats), *own, *_gauges(cluster_stats)]
+        return generate_latest(self)
 
     def collect(self) -> list[Metric]:
-        """Gives the registry the series that `scrape` has just built."""
+        """Gives `generate_latest` the series that `scrape` has just built."""
         return self._collected
+
+    @property
+    def _replicas(self) -> dict[int, ReplicaMetrics]:
+        return {number: each for number, each in self._all.items() if number is not None}
+
+    def _histograms(self) -> Iterator[Metric]:
+        for name, (meaning, bounds) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"warmslot_{name}", meaning, labels=["replica"])
+            for number, replica in self._replicas.items():
+                counts = accumulate(replica.totals[name, index] for index in range(len(bounds) + 1))
+                buckets = zip([*(str(float(bound)) for bound in bounds), "+Inf"], counts, strict=True)
+                family.add_metric([str(number)], list(buckets), replica.totals[name])
+            yield family
+
+    def _labelled(self) -> Iterator[Metric]:
+        for name, (meaning, label, shown) in _LABELLED.items():
+            family = CounterMetricFamily(f"warmslot_{name}", meaning, labels=["replica", label])
+            for number, replica in self._all.items():
+                counted = (key[1] for key in replica.totals if isinstance(key, tuple) and key[0] == name)
+                for value in dict.fromkeys([*(() if number is None else shown), *counted]):
+                    family.add_metric([str(number).lower(), str(value)], replica.totals[name, value])
+            yield family
 
     def _counters(self) -> Iterator[Metric]:
         for name, (_, meaning) in _COUNTERS.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Self
@@ -25,6 +26,7 @@ from warmslot.scheduler.messages import QueueFullError
 REMEMBERED_CHOICES = 4
 """Only this many choices of a prompt are remembered. Each takes the prompt's room, at other chats' expense."""
 
+_NO_SEQUENCE = ClosestSequence()
 _OUTCOMES: dict[str, tuple[type, ...]] = {
     "finished": (NoneType,),
     "cancelled": (asyncio.CancelledError, ConnectionError),
@@ -35,7 +37,7 @@ _OUTCOMES: dict[str, tuple[type, ...]] = {
 @dataclass(slots=True)
 class _ChoiceRecord:
     packed: bytes  # the prompt
-    earlier: ClosestSequence  # the remembered sequence that is closest to the prompt
+    earlier: ClosestSequence = _NO_SEQUENCE  # the remembered sequence that is closest to the prompt
     seen: EngineOutput | None = None  # the last output that was recorded
     has_ended: bool = False
 
@@ -56,8 +58,7 @@ class RequestTrace:
         self._counted_prompts: set[int] = set()
         prompts = [choice.request.prompt for choice in choices[:: request.body.choices_per_prompt]]
         for packed in map(pack, prompts):
-            earlier = app.sequences.closest(self._scope, packed)
-            self._records += [_ChoiceRecord(packed, earlier) for _ in range(request.body.choices_per_prompt)]
+            self._records += [_ChoiceRecord(packed) for _ in range(request.body.choices_per_prompt)]
         for kind, names in chat.notes.by_kind.items() if chat else ():
             self._trace(kind, names=list(names))
         details = {"route": ctx.http_request.path, "prompt_tokens": sum(map(len, prompts)), "choices": len(choices)}
@@ -70,7 +71,15 @@ class RequestTrace:
     def note_submission(self) -> None:
         self._submitted_ms = self._elapsed_ms()
 
-    async def check_date(self) -> None:
+    async def find_earlier(self) -> None:
+        """Finds the remembered sequences that a miss will be explained by."""
+        size = self._request.body.choices_per_prompt
+        found = await self._app.sequences.closest(self._scope, [record.packed for record in self._records[::size]])
+        for index, record in enumerate(self._records):
+            record.earlier = found[index // size]
+        await self._check_date()
+
+    async def _check_date(self) -> None:
         """Finds out whether less of the prompt would be new if the template had written an earlier day's date.
 
         Where it parts from the closest earlier prompt does not tell, as that is often another chat of today.
@@ -79,26 +88,27 @@ class RequestTrace:
             return
         sequences, filled, earlier = self._app.sequences, self._choices[0].request.prompt, self._records[0].earlier
         unfilled = chat.prompts[0].tokens  # before the images were expanded
-        for day in sequences.days_to_try(earlier, self._day):
+        for day in await sequences.days_to_try(earlier, self._day):
             then = await asyncio.to_thread(chat.tokens_on, day)
             same_end = common_prefix_length(then[::-1], unfilled[::-1])
             if min(head := then[: len(then) - same_end], default=-1) < 0:  # no date, or one that follows an image
                 continue
             then = head + filled[len(unfilled) - same_end :]
-            new_tokens = len(then) - sequences.closest(self._scope, pack(then)).shared_tokens
-            if new_tokens < len(filled) - earlier.shared_tokens:
+            (closest,) = await sequences.closest(self._scope, [pack(then)])
+            if len(then) - closest.shared_tokens < len(filled) - earlier.shared_tokens:
                 self._has_new_date = True
                 return
 
-    def record(self, event: Event) -> None:
+    def record(self, event: Event, times_ms: Sequence[float] = ()) -> None:
+        """`times_ms` are those of the tokens of the run that the event ends, if it ends one."""
         choice, output = event.choice, event.choice.latest
         record, replica = self._records[choice.index], self._replica(output)
         seen, record.seen = record.seen, output
-        if seen is None or (seen.losses, seen.preemptions) != (output.losses, output.preemptions):
+        if seen is None or seen.losses != output.losses or seen.preemptions != output.preemptions:
             self._trace_start_or_resumption(choice, seen)
-        computed_tokens = self._app.metrics.of(replica).count(seen, output)
-        self._activity.count(computed_tokens, len(event.tokens))
-        self._row["generated_tokens"] += len(event.tokens)
+        computed_tokens = self._app.metrics.of(replica).count(seen, output, times_ms)
+        self._activity.count(computed_tokens, tokens := len(times_ms or event.tokens))
+        self._row["generated_tokens"] += tokens
         if not choice.cache_fields and (output.token is not None or output.finish):
             self._explain(choice, record, output)
         if event.finish:
@@ -141,14 +151,14 @@ class RequestTrace:
     def _explain(self, choice: Choice, record: _ChoiceRecord, read: EngineOutput) -> None:
         app, replica, elapsed_ms = self._app, self._replica(read), self._elapsed_ms()
         outcome, slack_tokens = record.earlier.outcome, MIN_GAP_TOKENS if app.limits.states else 0
-        is_elsewhere = outcome.replica != replica and outcome.device == app.runtime.lost_devices(outcome.replica)
+        is_elsewhere = outcome.replica != replica and outcome.device == app.requests.lost_devices(outcome.replica)
         miss = find_miss(choice.request, read, record.earlier, is_elsewhere, slack_tokens)
         if self._has_new_date and miss.reason in ("new", "differs", "no_checkpoint"):
             miss = miss._replace(reason="date_changed")
         fields = choice.cache_fields = cache_fields(read, miss, record.earlier, self._origin_of)
         split = time_to_first_token(elapsed_ms, self._submitted_ms, self._waking_ms, read.time_parts_ms)
         fields["time_to_first_token"] = split
-        app.metrics.of(replica).ttft.observe(elapsed_ms / 1000)
+        app.metrics.of(replica).count_first_token(elapsed_ms / 1000)
         if (prompt := choice.index // self._request.body.choices_per_prompt) not in self._counted_prompts:
             self._counted_prompts.add(prompt)  # to its other choices, what this one has computed looks cached
             app.metrics.of(replica).count_prompt(read, miss.reason)
@@ -158,7 +168,7 @@ class RequestTrace:
             self._trace("prompt_read", choice=choice.index, **details, **texts)
         if self._row["state"] == "reading":
             self._row |= details | {"state": "generating"}
-        record.earlier = ClosestSequence()
+        record.earlier = _NO_SEQUENCE
 
     def _remember(self, choice: Choice, record: _ChoiceRecord, last: EngineOutput, *, is_finished: bool) -> None:
         """Remembers the sequence for later explanations, without the reply's last token, which was never computed."""
@@ -167,7 +177,7 @@ class RequestTrace:
         metrics = self._app.metrics
         metrics.longest_tokens = max(metrics.longest_tokens, computed_tokens)
         replica = self._replica(last)
-        outcome = Outcome(replica, computed_tokens, device=self._app.runtime.lost_devices(replica))
+        outcome = Outcome(replica, computed_tokens, device=self._app.requests.lost_devices(replica))
         outcome = outcome._replace(prompt_tokens=len(record.packed) // TOKEN_BYTES, day=self._day)
         if last.is_approximate:
             outcome = outcome._replace(kept_tokens=last.exact_tokens, beyond="shifted")
@@ -185,7 +195,7 @@ class RequestTrace:
         return find_token_origin(chat.conversation, texts, prompt, token, model.tokenizer)
 
     def _replica(self, output: EngineOutput) -> int:
-        return self._app.runtime.replica_of(output.slot_id)
+        return self._app.requests.replica_of(output.slot_id)
 
     def _elapsed_ms(self) -> float:
         return round((time.perf_counter() - self._arrived_at) * 1000, 3)

@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
+from warmslot.api.monitoring.activity import overview_fields
 from warmslot.engine.messages import EngineStats
 from warmslot.scheduler.messages import SlotStatus
 
@@ -14,6 +15,7 @@ from warmslot.scheduler.messages import SlotStatus
 async def metrics(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.status.metrics_endpoint:
         raise ApiError(501, "/metrics is off: start the server with --metrics")
+    await app.shared.gather_metrics()
     data = app.metrics.scrape(await app.runtime.cluster_stats())
     headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Process-Start-Time-Unix": str(app.created)}
     await ctx.connection.send(data, 200, headers)
@@ -24,14 +26,13 @@ async def overview(app: AppState, ctx: RequestContext) -> None:
     if not app.settings.status.slots_endpoint:
         raise ApiError(501, "/overview is turned off by --no-slots")
     cluster_stats = await app.runtime.cluster_stats(tenant := ctx.tenant(), app.adapters.current)
-    activity = app.activity_of(tenant)
     replicas = [
         {"id": number, "slots": [_slot(slot, tenant) for slot in cluster_stats.slots[number]]} | _device(stats)
         for number, stats in enumerate(cluster_stats.stats)
     ]
     load = {"n_ctx": app.context_tokens, "replicas": replicas, "queued": cluster_stats.queued_requests}
     load["is_sleeping"] = app.runtime.is_asleep
-    await ctx.send_json(load | {"throughput": activity.throughput(), "requests": list(activity.requests)})
+    await ctx.send_json(load | overview_fields(await app.shared.activities(app, tenant)))
 
 
 def _slot(status: SlotStatus, tenant: bytes) -> dict[str, Any]:

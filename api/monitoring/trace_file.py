@@ -29,11 +29,15 @@ class TraceFile:
         return self._descriptor is not None
 
     def write(self, event: str, request_id: str, **details: Any) -> None:
+        if self.is_on:
+            line = {"version": VERSION, "time": round(time.time(), 3), "event": event, "request": request_id} | details
+            self.append(msgspec.json.encode(line) + b"\n")
+
+    def append(self, line: bytes) -> None:
         if (descriptor := self._descriptor) is None:
             return
-        line = {"version": VERSION, "time": round(time.time(), 3), "event": event, "request": request_id} | details
         try:
-            os.write(descriptor, msgspec.json.encode(line) + b"\n")
+            os.write(descriptor, line)
         except OSError as error:
             self._descriptor = None
             log.warning("the trace ends here: %s", error.strerror)

@@ -1,14 +1,15 @@
 """Parses a chat's reply into reasoning, content and tool calls as it is generated, and stores it at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from warmslot.api.pipeline.chats import ChatRequest
-from warmslot.api.pipeline.events import Choice, Event
+from warmslot.api.pipeline.events import Choice, Ending, Event
+from warmslot.api.pipeline.prompt_scores import Sampled
 from warmslot.chat.parser import ReplyParser
 from warmslot.chat.parts import Delta
 from warmslot.chat.replay import StoredCall, StoredReply, new_reply_id
 from warmslot.chat.turns import Turn
-from warmslot.requests import EngineOutput, EngineRequest
+from warmslot.requests import EngineRequest
 
 
 class ChatChoice(Choice):
@@ -26,27 +27,31 @@ class ChatChoice(Choice):
         echo = [Delta("reasoning", self._start.reasoning), Delta("content", self._start.content)]
         self._unsent = [delta for delta in echo if chat.body.echo and delta.text]
 
+    @property
+    def may_end_itself(self) -> bool:
+        return super().may_end_itself or not self._chat.conversation.parallel_calls
+
     def counts(self) -> dict[str, int]:
         return super().counts() | {"calls": len(self.parser.parts.calls)}
 
-    def advance(self, output: EngineOutput) -> Event:
-        event, parser = super().advance(output), self.parser
-        if not event.tokens and not event.finish:
-            return event
-        if output.token in self.shown_tokens and event.finish != "eos":
+    def _event(self, text: str, tokens: Sequence[Sampled], finish: Ending | None) -> Event:
+        parser = self.parser
+        if tokens and tokens[0].token in self.shown_tokens and finish != "eos":
             end = self.text.decoded_chars
-            self._markup_spans.append((end - len(self._chat.app.model.tokenizer.decode([output.token])), end))
+            self._markup_spans.append((end - len(self._chat.app.model.tokenizer.decode([tokens[0].token])), end))
         was_thinking = parser.is_thinking
-        deltas = parser.feed(event.text, last=bool(event.finish), is_cut=event.finish not in (None, "eos"))
-        self.reasoning_tokens += len(event.tokens) * (was_thinking or parser.is_thinking)
-        event, self._unsent = event._replace(deltas=self._unsent + deltas), []
+        deltas = parser.feed(text, last=True, is_cut=finish != "eos") if finish else parser.feed(text)
+        if was_thinking or parser.is_thinking:
+            self.reasoning_tokens += len(tokens)
+        if self._unsent:
+            deltas, self._unsent = self._unsent + deltas, []
         if parser.is_halted:
-            event = event._replace(finish="call")
-        elif event.finish and parser.parts.is_in_call:  # whatever ended it, a client must not take it for whole
-            event = event._replace(finish="limit")
-        if event.finish:
-            self._conclude(event.finish)
-        return event
+            finish = "call"
+        elif finish and parser.parts.is_in_call:  # whatever ended it, a client must not take it for whole
+            finish = "limit"
+        if finish:
+            self._conclude(finish)
+        return Event(self, text, tokens, finish, deltas, self.latest.scores)
 
     def _conclude(self, finish: str) -> None:
         """Stores the reply before the client hears of its end, since the next request may come at once."""

@@ -72,7 +72,7 @@ class ChatRequest(GenerationRequest):
         return self.app.model.encode_chat(rendered.prompt)
 
     def _tokenised_prompts(self) -> list[Prompt]:
-        app, tokens = self.app, self.app.encoder.chat(self.rendered.prompt)
+        app, tokens = self.app, self.app.encoder.chat(self.rendered.prompt, self.tenant)
         anchor_tokens = self._anchor_tokens(tokens) if app.settings.disk.folder else 0
         grammar, last_words = self._grammar(self.conversation), app.settings.chat.reasoning_budget_message
         budget = app.renderer.reasoning_budget(self.conversation, self.rendered.phase, self._budget_tokens, last_words)

@@ -11,6 +11,9 @@ from warmslot.requests import EngineOutput, EngineRequest, Finish
 from warmslot.text.detokenizer import IncrementalDetokenizer
 from warmslot.text.tokenizer import Tokenizer
 
+Ending = Finish | Literal["word", "call"]
+"""A choice also ends at a stop string, and at one call too many."""
+
 
 class Event(NamedTuple):
     """Holds what one output added to a choice. An event with no tokens and no `finish` reports prefill progress."""
@@ -18,7 +21,7 @@ class Event(NamedTuple):
     choice: "Choice"
     text: str
     tokens: Sequence[Sampled]
-    finish: Finish | Literal["word", "call"] | None  # "word": a stop string; "call": one call too many
+    finish: Ending | None
     deltas: Sequence[Delta] = ()  # in a chat, `text` parsed into reasoning, content and calls
     scores: bytes = b""  # as in `EngineOutput`
 
@@ -45,24 +48,41 @@ class Choice:
         self._echo_chars = len(echo)
         self._piece = vocab.piece
 
+    @property
+    def takes_runs(self) -> bool:
+        """Is false if it needs the time of each token."""
+        return not self._line_limits
+
+    @property
+    def may_end_itself(self) -> bool:
+        """Is true if its text can end it before the device does."""
+        return bool(self._line_limits or self.text.has_stop_strings)
+
     def advance(self, output: EngineOutput) -> Event:
         self.latest = output
-        token, finish = output.token, output.finish
-        if token is None:
-            if finish is None:
-                return Event(self, "", (), None)
-            piece, tokens = b"", []
-        else:
+        if output.token is None and output.finish is None:
+            return Event(self, "", (), None)
+        return self.add(output.token, output.finish)
+
+    def add(self, token: int | None, finish: Finish | None = None) -> Event:
+        """Adds a token, an end or both. `latest` is their output, or the last of their run."""
+        latest, detokenizer = self.latest, self.text
+        piece, tokens = b"", []
+        if token is not None:
             self.decoded_tokens += 1
-            if not output.is_truncated:
+            if not latest.is_truncated:
                 self.token_ids.append(token)
             piece = b"" if finish == "eos" else self._piece(token, special=token in self.shown_tokens)
-            tokens = [Sampled(token, output.logprob, output.top, self._echo_chars + self.text.decoded_chars)]
-        text = self.text.feed(piece, last=finish is not None)
-        if self._line_limits and (end := self._line_limits.end_in(text, output.predicted_ms)) is not None:
+            tokens.append(Sampled(token, latest.logprob, latest.top, self._echo_chars + detokenizer.decoded_chars))
+        text = detokenizer.feed(piece, last=finish is not None)
+        if self._line_limits and (end := self._line_limits.end_in(text, latest.predicted_ms)) is not None:
             text, finish = text[:end], "limit"
-        text, self._unsent_echo = self._unsent_echo + text, ""
-        return Event(self, text, tokens, finish if self.text.stop_string is None else "word", (), output.scores)
+        if self._unsent_echo:
+            text, self._unsent_echo = self._unsent_echo + text, ""
+        return self._event(text, tokens, finish if detokenizer.stop_string is None else "word")
+
+    def _event(self, text: str, tokens: Sequence[Sampled], finish: Ending | None) -> Event:
+        return Event(self, text, tokens, finish, (), self.latest.scores)
 
     def take_progress(self) -> list[dict[str, int]]:
         """Returns the new prefill progress. As in llama-server, the first report counts only the cached tokens."""

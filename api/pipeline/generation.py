@@ -10,11 +10,13 @@ from warmslot.api.app_state import AppState
 from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.monitoring.request_trace import RequestTrace
+from warmslot.api.pipeline.events import Choice, Event
 from warmslot.api.pipeline.fields import GenerationFields
 from warmslot.api.pipeline.prompts import TextCompletionFields
 from warmslot.api.pipeline.request import GenerationRequest
 from warmslot.api.pipeline.response_writer import ResponseWriter
 from warmslot.api.resumable.streams import ReplacedError
+from warmslot.engine.messages import TokenRun
 from warmslot.errors import InvalidRequestError
 
 MAX_UNSTREAMED_LOGPROBS = 2**19
@@ -64,10 +66,10 @@ async def generate(dialect: Dialect[Request], app: AppState, ctx: RequestContext
     ctx.summary = f"id {writer.request.id}"
     ping_interval_s = app.settings.http.ping_interval_s if is_streamed else 0
     with RequestTrace(writer.request, writer.choices, ctx) as trace:
-        await trace.check_date()
+        await trace.find_earlier()
         trace.note_submission()
         # A ping sends the headers, so pings begin only once the scheduler has accepted the requests.
-        async with app.runtime.generate(requests) as outputs, ctx.pinging(writer.ping, ping_interval_s):
+        async with app.requests.generate(requests) as outputs, ctx.pinging(writer.ping, ping_interval_s):
             await _stream(outputs, writer, ctx, trace)
     await _finish(writer, ctx)
 
@@ -80,23 +82,37 @@ async def count_tokens(dialect: Dialect[Any], fields: dict[str, str], app: AppSt
 
 async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestContext, trace: RequestTrace) -> None:
     """Turns each output into an event of its choice, which is sent at once or kept for an unstreamed response."""
-    choices, logprobs = {choice.request.id: choice for choice in writer.choices}, 0
+    choices, logprobs, is_streamed = {choice.request.id: choice for choice in writer.choices}, 0, writer.body.stream
+    takes_runs = writer.choices[0].takes_runs and not writer.body.timings_per_token
+
+    def take_at_once(run: TokenRun) -> bool:
+        if is_free := not is_streamed or ctx.is_free:
+            data, _ = _take_run(outputs, run, choices[run.last.request_id], writer, trace)
+            if data:
+                ctx.send_at_once(data)
+        return is_free
+
+    outputs.take_at_once = take_at_once if takes_runs and not writer.choices[0].may_end_itself else None
     try:
-        async for output in outputs:
-            trace.record(event := choices[output.request_id].advance(output))
-            outputs.hold_back(output.request_id, event.choice.text.held_pieces)
-            if event.finish and not output.finish:
-                outputs.stop(output.request_id)
-            if writer.body.stream:
-                data = await asyncio.to_thread(writer.chunks, event) if event.scores else writer.chunks(event)
+        while await outputs.wait():
+            if takes_runs and (run := outputs.next_run()):
+                data, event = _take_run(outputs, run, choices[run.last.request_id], writer, trace)
+            else:
+                output = outputs.take()
+                trace.record(event := choices[output.request_id].advance(output))
+                outputs.hold_back(output.request_id, event.choice.text.held_pieces)
+                if event.finish and not output.finish:
+                    outputs.stop(output.request_id)
+                if not is_streamed and (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
+                    limit = f"{MAX_UNSTREAMED_LOGPROBS} top logprobs"
+                    raise InvalidRequestError(f"the answer would hold over {limit}: ask for fewer, or set stream")
+                data = await asyncio.to_thread(writer.take, event) if event.scores else writer.take(event)
+            if is_streamed:
+                if event.finish:
+                    await writer.app.shared.settle()
                 await ctx.send_events(data, more_ready=outputs.ready())
-                continue
-            writer.events[event.choice].append(event)
-            if (logprobs := logprobs + len(output.top)) > MAX_UNSTREAMED_LOGPROBS:
-                raise InvalidRequestError(
-                    f"the answer would hold over {MAX_UNSTREAMED_LOGPROBS} top logprobs: ask for fewer, or set stream"
-                )
     finally:
+        outputs.take_at_once = None  # it refers to the stream
         if isinstance(ctx.interruption, ReplacedError):
             for request_id in choices:
                 outputs.stop(request_id)  # unlike cancelling, this leaves every token in the cache for the successor
@@ -104,11 +120,31 @@ async def _stream(outputs: OutputStream, writer: ResponseWriter, ctx: RequestCon
             ctx.summary = writer.summary()
 
 
+def _take_run(
+    outputs: OutputStream, run: TokenRun, choice: Choice, writer: ResponseWriter, trace: RequestTrace
+) -> tuple[bytes, Event]:
+    """Gives each token its own event, as if it had come alone, and does all else once. Returns the last event too."""
+    choice.latest, data = run.last, b""
+    for count, token in enumerate(run.tokens, 1):
+        if (event := choice.add(token)).finish:
+            run = run.first(count)
+            choice.latest = run.last
+            break
+        data += writer.take(event)
+    outputs.take_run(run, choice.text.held_pieces)
+    trace.record(event, run.times_ms)
+    if event.finish:
+        outputs.stop(run.request_id)
+        data += writer.take(event)
+    return data, event
+
+
 async def _finish(writer: ResponseWriter, ctx: RequestContext) -> None:
     has_many_logprobs = writer.body.top_logprobs_wanted() or writer.scores_prompt
     if writer.body.stream:
         await ctx.send_events(writer.ending())
-    elif has_many_logprobs or writer.usage()["completion_tokens"] > _INLINE_TOKENS:
-        await ctx.send_json(await asyncio.to_thread(writer.whole))
-    else:
-        await ctx.send_json(writer.whole())
+        return
+    is_long = has_many_logprobs or writer.usage()["completion_tokens"] > _INLINE_TOKENS
+    answer = await asyncio.to_thread(writer.whole) if is_long else writer.whole()
+    await writer.app.shared.settle()
+    await ctx.send_json(answer)

@@ -40,15 +40,15 @@ async def pooled(
             own = inputs[pack.start : pack.stop]
             packed = tuple(EncoderInput(len(each.tokens), each.second_tokens) for each in own) if is_encoder else ()
             request = replace(
-                shared, id=app.runtime.new_request_id(), pooling=pooling, inputs=packed, adapters=adapters
+                shared, id=app.requests.new_request_id(), pooling=pooling, inputs=packed, adapters=adapters
             )
             requests.append(replace(request, prompt=[token for each in own for token in each.tokens]))
             rows = [len(each.tokens) if pooling == "none" else 1 for each in own]
             owners[request.id] = iter(np.repeat(pack, rows).tolist())
-        async with app.runtime.generate(requests) as stream:
+        async with app.requests.generate(requests) as stream:
             async for output in stream:
                 if output.finish:
-                    app.metrics.of(app.runtime.replica_of(output.slot_id)).count(None, output)
+                    app.metrics.of(app.requests.replica_of(output.slot_id)).count(None, output)
                 for row in np.frombuffer(output.embedding, "<f4").reshape(-1, width):
                     yield next(owners[output.request_id]), row
 

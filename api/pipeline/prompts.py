@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from warmslot.api.http.errors import ContextOverflowError, unsupported
 from warmslot.api.pipeline.fields import MAX_CHOICES, GenerationFields, TopCount
+from warmslot.chat.tenant_cache import TenantCache
 from warmslot.errors import InvalidRequestError
 from warmslot.loading.model import Model
 from warmslot.requests import Grammar, ImageInput, ReasoningBudget
 
 MAX_BIAS_TEXT_CHARS = 2**16
 MAX_TEXT_PARTS = 4096  # the most strings in one mixed prompt
+TURN_CACHE_BYTES = 64 << 20
 _SLICE_CHARS = 2**16
 
 
@@ -68,11 +71,24 @@ def split_prompts(given: Prompts, field: str = "prompt", limit: int = MAX_CHOICE
     return [parts]
 
 
+class _Turns(NamedTuple):
+    """One tenant's part of the cache, so that no other can tell from a request's time what it has sent."""
+
+    cache: TenantCache
+    tenant: bytes
+
+    def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.cache.get_many(self.tenant, keys)
+
+    def put(self, key: str, packed: bytes) -> None:
+        self.cache.put(self.tenant, key, packed)
+
+
 class PromptEncoder:
     """Tokenises prompts, and refuses those that are empty or do not fit a slot's context."""
 
     def __init__(self, model: Model, context_tokens: int) -> None:
-        self._model = model
+        self._model, self._turns = model, TenantCache(TURN_CACHE_BYTES)
         self._context_tokens = context_tokens
         self._most_tokens = context_tokens if model.weights.spec.encoder else context_tokens - 1  # a reply needs room
 
@@ -81,9 +97,10 @@ class PromptEncoder:
         self._refuse_hopeless(text, partial(self._model.tokenizer.encode, add_special=False))
         return self.fitting(self.mixed(prompt, field, add_special=True))
 
-    def chat(self, rendered: str) -> list[int]:
+    def chat(self, rendered: str, tenant: bytes | None = None) -> list[int]:
+        """Given a tenant, it keeps the turns' tokens for that tenant's next prompts."""
         self._refuse_hopeless(rendered, self._model.tokenizer.encode_escaped)
-        return self.fitting(self._model.encode_chat(rendered))
+        return self.fitting(self._model.encode_chat(rendered, None if tenant is None else _Turns(self._turns, tenant)))
 
     def pair(self, first: str, second: str) -> tuple[list[int], int]:
         """Returns an encoder's input of two texts, and how many of its last tokens have the second token type."""

@@ -74,7 +74,7 @@ class GenerationRequest:
             reuses_chunks = False
         return [
             EngineRequest(
-                id=app.runtime.new_request_id(),
+                id=app.requests.new_request_id(),
                 prompt=prompt.tokens,
                 sampling=replace(sampling, seed=(seed + choice) & MAX_SEED, logit_bias=biases),
                 max_tokens=max_tokens,
@@ -84,7 +84,7 @@ class GenerationRequest:
                 prompt_logprobs=scored,
                 post_sampling=bool(body.post_sampling_probs),
                 cache_prompt=cache.cache_prompt,
-                slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.runtime.slot_count,
+                slot_id=None if body.id_slot is None or body.id_slot < 0 else body.id_slot % app.requests.slot_count,
                 tenant=self.tenant,
                 adapters=adapters,
                 anchor_tokens=prompt.anchor_tokens,

@@ -34,6 +34,13 @@ class ResponseWriter(ABC):
             echo = self.request.prompts[index // self.body.choices_per_prompt].echo
             self.choices.append(Choice(index, request, self.body, self.app.model.tokenizer, echo))
 
+    def take(self, event: Event) -> bytes:
+        """Returns an event's chunks if the response is streamed, and otherwise keeps the event."""
+        if self.body.stream:
+            return self.chunks(event)
+        self.events[event.choice].append(event)
+        return b""
+
     def results(self) -> list[Event]:
         """Returns each choice's whole reply as one event."""
         return [merged(self.events[choice]) for choice in self.choices]

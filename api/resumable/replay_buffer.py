@@ -34,6 +34,11 @@ class ReplayBuffer:
     def has_lost_unread_bytes(self) -> bool:
         return max(self._furthest_offset, *self._offsets.values(), 0) < self.first_offset
 
+    @property
+    def is_free(self) -> bool:
+        """Its writer waits only for the foremost follower, since a stalled one may have reconnected."""
+        return not self._offsets or self.total_bytes - max(self._offsets.values()) <= RING_BYTES // 2
+
     def unfollowed_s(self) -> float:
         return 0 if self._offsets else time.monotonic() - self._left_at
 
@@ -44,9 +49,8 @@ class ReplayBuffer:
         self._announce()
 
     async def write(self, data: bytes) -> None:
-        """Appends, and waits only for the foremost follower, since a stalled one may have reconnected."""
         self.append(data)
-        while self._offsets and self.total_bytes - max(self._offsets.values()) > RING_BYTES // 2:
+        while not self.is_free:
             await self._changed.wait()
 
     def finish(self) -> None:

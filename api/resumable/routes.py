@@ -10,7 +10,6 @@ from warmslot.api.http.context import RequestContext
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.tenants import Salt
 from warmslot.api.resumable.streams import MAX_STREAMS, StreamEndedError, StreamKey, checked_id
-from warmslot.api.router.manager import ModelManager
 
 
 class _LookupBody(msgspec.Struct):
@@ -18,8 +17,8 @@ class _LookupBody(msgspec.Struct):
     cache_salt: Salt | None = None
 
 
-async def follow(models: ModelManager, ctx: RequestContext) -> None:
-    key = _stream_key(ctx)
+async def follow(models: object, ctx: RequestContext) -> None:
+    key = stream_key(ctx)
     if not re.fullmatch("[0-9]{0,19}", given := ctx.http_request.query.get("from", "")):
         raise ApiError(400, "invalid from: it must be a count of bytes")
     offset = int(given or 0)
@@ -35,29 +34,21 @@ async def follow(models: ModelManager, ctx: RequestContext) -> None:
         ctx.follow(buffer, offset)
 
 
-async def cancel(models: ModelManager, ctx: RequestContext) -> None:
-    if buffer := ctx.streams.end(_stream_key(ctx), StreamEndedError("cancelled")):
+async def cancel(models: object, ctx: RequestContext) -> None:
+    key, error = stream_key(ctx), StreamEndedError("cancelled")
+    if buffer := ctx.streams.end(key, error):
         await buffer.finished()
+    await ctx.streams.end_elsewhere(key, error)
     ctx.connection.send_no_content()
 
 
-async def lookup(models: ModelManager, ctx: RequestContext) -> None:
+async def lookup(models: object, ctx: RequestContext) -> None:
     wanted = await ctx.parse(_LookupBody, lambda body: set(body.conversation_ids or ()) - {""})
-    found = [
-        {
-            "conversation_id": name,
-            "is_done": bool(buffer.completed_at),
-            "total_bytes": buffer.total_bytes,
-            "started_at": buffer.started_at,
-            "completed_at": buffer.completed_at,
-        }
-        for name, buffer in ctx.streams.of_tenant(ctx.tenant()).items()
-        if not wanted.isdisjoint(_stems(name))
-    ]
-    await ctx.send_json(found)
+    streams = ctx.streams.of_tenant(ctx.tenant()) + await ctx.streams.of_tenant_elsewhere(ctx.tenant())
+    await ctx.send_json([each for each in streams if not wanted.isdisjoint(_stems(each["conversation_id"]))])
 
 
-def _stream_key(ctx: RequestContext) -> StreamKey:
+def stream_key(ctx: RequestContext) -> StreamKey:
     request = ctx.http_request
     return StreamKey(ctx.tenant(), checked_id(request.match_info.get("id") or request.query.get("conv_id", "")))
 

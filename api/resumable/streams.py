@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmslot.api.http.errors import ApiError
 from warmslot.api.resumable.replay_buffer import ReplayBuffer
@@ -45,19 +45,44 @@ class _Stream:
     buffer: ReplayBuffer
     interrupt: Callable[[ApiError], None] | None  # None once it has finished
     timer: asyncio.TimerHandle
+    number: int
 
 
 class ResumableStreams:
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+    """Holds the streams of one front end. One of several has a subclass, which also finds those of the others."""
+
+    def __init__(self, timeout_s: float, new_number: Callable[[], int] = int) -> None:
+        """`new_number` orders the streams of all front ends by their age."""
+        self._timeout_s, self._new_number = timeout_s, new_number
         self._streams: dict[StreamKey, _Stream] = {}  # the finished ones in the order in which they finished
 
     def find(self, key: StreamKey) -> ReplayBuffer | None:
         stream = self._streams.get(key)
         return stream.buffer if stream else None
 
-    def of_tenant(self, tenant: bytes) -> dict[str, ReplayBuffer]:
-        return {key.id: stream.buffer for key, stream in self._streams.items() if key.tenant == tenant}
+    def number_of(self, key: StreamKey) -> int | None:
+        stream = self._streams.get(key)
+        return stream.number if stream else None
+
+    def of_tenant(self, tenant: bytes) -> list[dict[str, Any]]:
+        """Describes the tenant's streams, as /v1/streams/lookup does."""
+        return [
+            {
+                "conversation_id": key.id,
+                "is_done": bool(each.buffer.completed_at),
+                "total_bytes": each.buffer.total_bytes,
+                "started_at": each.buffer.started_at,
+                "completed_at": each.buffer.completed_at,
+            }
+            for key, each in self._streams.items()
+            if key.tenant == tenant
+        ]
+
+    async def of_tenant_elsewhere(self, tenant: bytes) -> list[dict[str, Any]]:
+        return []
+
+    async def end_elsewhere(self, key: StreamKey, error: ApiError) -> None:
+        """Ends an older stream of that key on any other front end, and waits until it has finished."""
 
     def open(self, key: StreamKey, interrupt: Callable[[ApiError], None]) -> ReplayBuffer:
         """Opens a stream, whose key must be free. `interrupt` makes the stream's handler end and call `finish`."""
@@ -65,16 +90,17 @@ class ResumableStreams:
             if not (finished := self._finished()):
                 raise ApiError(429, f"{MAX_STREAMS} streams with an {ID_HEADER} are open", {"Retry-After": "1"})
             self.forget(finished[0])
-        stream = self._streams[key] = _Stream(ReplayBuffer(), interrupt, self._check_later(key))
+        stream = self._streams[key] = _Stream(ReplayBuffer(), interrupt, self._check_later(key), self._new_number())
         return stream.buffer
 
     def finish(self, key: StreamKey, buffer: ReplayBuffer) -> None:
         buffer.finish()
         if self.find(key) is not buffer:
             return
+        number = self._streams[key].number
         self.forget(key)
         expiry = asyncio.get_running_loop().call_later(RETENTION_S, self.forget, key)
-        self._streams[key] = _Stream(buffer, None, expiry)
+        self._streams[key] = _Stream(buffer, None, expiry, number)
         sizes = {each: self._streams[each].buffer.held_bytes for each in self._finished()}
         excess_bytes = sum(sizes.values()) - MAX_FINISHED_BYTES
         for oldest, size in sizes.items():

@@ -30,9 +30,11 @@ _IDLE_CHECK_S = 0.25
 
 
 class ModelManager:
-    def __init__(self, settings: Settings, read_listings: ReadListings | None = None) -> None:
+    def __init__(
+        self, settings: Settings, read_listings: ReadListings | None = None, shared: SharedState | None = None
+    ) -> None:
         self.settings, self.is_router = settings, settings.router.is_router
-        self.shared = SharedState(TraceFile(settings.status.trace_path))
+        self.shared = shared or SharedState(TraceFile(settings.status.trace_path))
         self.is_ready = False  # a router's Ray has started, or the only model has loaded
         self.reloads = 0
         self.models: list[ServedModel] = []
@@ -52,6 +54,11 @@ class ModelManager:
     @property
     def apps(self) -> list[AppState]:
         return [each.app for each in self.models if each.app]
+
+    @property
+    def host(self) -> RayHost | None:
+        """The Ray that the server is on now. Without a router, it has none while its model is being loaded anew."""
+        return self._host or next((app.runtime.host for app in self.apps), None)
 
     async def start(self) -> None:
         """Loads the only model, or starts a router's Ray and begins to load the models that its presets ask for."""

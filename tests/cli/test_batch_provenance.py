@@ -134,7 +134,7 @@ def test_every_setting_is_known_to_change_results_or_not():
         cors_origins cors_methods cors_headers cors_credentials trace_path device gpus gpu_layers cpu_moe_layers
         split_mode tensor_split ranks ray_address replicas host_replicas host_share_bytes least_context_tokens
         has_peers host_models reserved_bytes models_dir models_preset models_max autoloads sleep_idle_s api_prefix
-        ssl_key_file ssl_cert_file log_file
+        ssl_key_file ssl_cert_file log_file front_ends
         token_port move_rate_mb device_timeout_s resume_timeout_s drain_timeout_s slots kv_unified context_tokens
         batch_tokens ubatch_tokens threads slot_prompt_similarity cache_prompt cache_ram_mb cache_idle_slots
         checkpoints checkpoint_step_tokens checkpoint_ram_mb swa_full disk slot_save_path draft verbose stop_on_eof

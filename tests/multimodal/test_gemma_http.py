@@ -36,7 +36,9 @@ def test_gguf_files_through_the_official_client(tmp_path):
 @pytest.mark.asyncio
 async def test_an_announced_step_excuses_the_devices_silence_until_it_ends():
     (ours, theirs), heard = socket.socketpair(), asyncio.Queue()
-    _, front_end = await asyncio.get_running_loop().create_connection(lambda: FrontEnd(heard.put_nowait), sock=ours)
+    _, front_end = await asyncio.get_running_loop().create_connection(
+        lambda: FrontEnd(lambda news, _: heard.put_nowait(news)), sock=ours
+    )
 
     async def overdue_after(tokens, pings):
         device.announce_long_step(tokens)

@@ -147,6 +147,7 @@ class Rig:
             for slot in scheduler._slots.values():
                 ray.get(slot.__ray_call__.remote(lambda actor: actor._link.flush()))
 
+        self.runtime.supervisor.calls.flush()
         await self.runtime.supervisor.scheduler.__ray_call__.remote(follow_the_commands)
         return await self.regions()
 

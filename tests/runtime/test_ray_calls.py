@@ -53,7 +53,6 @@ async def test_a_request_takes_six_calls_and_an_index_update(rig, reply_tokens, 
     started_at = time.monotonic()
     edited = rig.make_request(text[:100] + text[150:], reply_tokens, slot_id=0, cache_reuse=cache_reuse)
     calls = await calls_of(rig, edited)
-    assert calls.pop("update_index", 0) <= 1 + -(-(time.monotonic() - started_at) // INDEX_INTERVAL_S)
+    assert 2 <= calls.pop("take") - 2 <= 3 + -(-(time.monotonic() - started_at) // INDEX_INTERVAL_S)  # 2 are the slot's
     del calls["pulse"], calls["__ray_call__"]  # the liveness probes, and this test's own
-    to_device = {"ask": 1, "tell": 1} if cache_reuse else {"tell": 2}
-    assert calls == {"submit": 1, "begin": 1, "release": 1, "end": 1, **to_device}
+    assert calls == ({"ask": 1, "tell": 1} if cache_reuse else {"tell": 2})

@@ -19,7 +19,7 @@ FRAME = msgpack.packb((Frame.FAILURE, RequestFailure(7, "x" * 100)))
 @pytest_asyncio.fixture
 async def line():
     server, heard = TokenSocketServer(socket.create_server(("127.0.0.1", 0))), asyncio.Queue()
-    credentials, revoke = server.issue(channel := FrontEnd(heard.put_nowait))
+    credentials, revoke = server.issue(channel := FrontEnd(lambda news, _: heard.put_nowait(news)))
     yield credentials, revoke, heard, channel
     channel.close()
     await server.close()

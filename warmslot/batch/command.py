@@ -79,7 +79,7 @@ def _run(file: BinaryIO, lines: list[Line], results: Results, settings: Settings
 
     with tempfile.TemporaryDirectory(prefix="warmslot-", dir="/tmp") as folder:  # a socket's path must be short
         socket_path = f"{folder}/http.sock"
-        http = replace(settings.http, hosts=(socket_path,), api_keys=(), api_prefix="", drain_timeout_s=0)
+        http = replace(settings.http, hosts=(socket_path,), api_keys=(), api_prefix="", drain_timeout_s=0, front_ends=1)
         serve(replace(settings, http=http, router=RouterSettings()), use, needs_server)
 
 

@@ -44,7 +44,7 @@ class ClosestSequence(NamedTuple):
     """The earlier sequence that starts most like a prompt."""
 
     shared_tokens: int = 0
-    packed: memoryview = memoryview(b"")
+    packed: bytes | memoryview = b""
     outcome: Outcome = Outcome(0, 0)
 
 

@@ -57,10 +57,11 @@ class ReplyParser:
 
     def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Delta]:
         """Parses more text and returns the new deltas. `is_cut` says that the reply ends before the model was done."""
-        self.reader.unread += text
-        self.reader.has_ended, self.reader.is_cut = last, is_cut
         try:
-            next(self._steps, None)
+            if last or not self.reader.passes(text):
+                self.reader.unread += text
+                self.reader.has_ended, self.reader.is_cut = last, is_cut
+                next(self._steps, None)
         except TooManyCallsError:
             self.is_halted = True
         if last:

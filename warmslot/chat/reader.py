@@ -26,6 +26,16 @@ class Reader:
         self.is_cut = False  # the text ended before the model was done
         self.ran_out = False  # a read since this was cleared reached the end, and more text might have changed it
         self._taken: list[str] = []
+        self._passing: tuple[frozenset[str], Emit] | None = None  # while `until` waits: its markers' initials
+
+    def passes(self, text: str) -> bool:
+        """Does all that the parser would, if that waits for a marker which cannot begin in the text."""
+        if not (self._passing and self._passing[0].isdisjoint(text)):
+            return False
+        if text:
+            self._taken.append(text)
+            self._passing[1](text)
+        return True
 
     def cursor(self) -> int:
         """Returns the present position, for `taken` and `put_back`. It counts reads, not characters."""
@@ -86,7 +96,9 @@ class Reader:
             if marker or self.has_ended:
                 self.ran_out |= not marker
                 return self.take(len(marker))
+            self._passing = None if self.unread else (frozenset(each[:1] for each in markers), emit)
             yield
+            self._passing = None
 
     def text_until(self, *markers: str) -> Waiting[tuple[str, str]]:
         pieces: list[str] = []

@@ -99,7 +99,7 @@ class ReplyStore:
     def replay(self, tenant: bytes, turns: Sequence[Turn], tools: Sequence[Tool]) -> ReplayedHistory:
         """Sets `generated` on each turn that is a stored reply come back unchanged. It may read the disk."""
         ids = {index: reply_id for index, turn in enumerate(turns) if (reply_id := _reply_id(turn))}
-        replies = self._find(tenant, set(ids.values()))
+        replies = self.find(tenant, set(ids.values()))
         history = ReplayedHistory(list(turns), [index for index in ids if ids[index] not in replies], [])
         properties = {tool.name: tool.properties for tool in tools}
         own_ids: dict[str, str] = {}  # the ids that the model wrote for its calls, which their results have to repeat
@@ -114,7 +114,7 @@ class ReplyStore:
             history.turns[index] = with_ids(turn, lambda each: own_ids.get(each, each)) if own_ids else turn
         return history
 
-    def _find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, StoredReply]:
+    def find(self, tenant: bytes, reply_ids: set[str]) -> dict[str, StoredReply]:
         found = {reply_id: self._memory.get(tenant, reply_id) for reply_id in reply_ids}
         missing = {_file_key(tenant, name, self._template): name for name, data in found.items() if data is None}
         if self.file and missing:

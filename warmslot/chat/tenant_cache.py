@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 
 _ENTRY_BYTES = 1024  # about what Python needs for an entry and, at worst, its tenant
 
@@ -23,6 +24,19 @@ class TenantCache:
                 self._values.move_to_end((tenant, key))
                 self._keys[tenant].move_to_end(key)
             return value
+
+    def get_many(self, tenant: bytes, keys: Sequence[str]) -> list[bytes | None]:
+        return [self.get(tenant, key) for key in keys]
+
+    def get_chain(
+        self, tenant: bytes, key: str | None, next_key: Callable[[bytes], str | None], most: int
+    ) -> list[bytes]:
+        """Returns values of which each names the next, up to one that is missing."""
+        values: list[bytes] = []
+        while key and len(values) < most and (value := self.get(tenant, key)):
+            values.append(value)
+            key = next_key(value)
+        return values
 
     def put(self, tenant: bytes, key: str, value: bytes) -> None:
         """Stores a value, unless it is larger than a tenant's share."""

@@ -1,5 +1,6 @@
 """What a device exchanges with other processes, besides tokens. Slot actors import this, so it stays light."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmslot.cache.paged.outline import Outline
@@ -40,7 +41,29 @@ class ActionResult(NamedTuple):
     bytes: int = 0
 
 
-DeviceNews = EngineOutput | RequestFailure | ActionResult
+class TokenRun(NamedTuple):
+    """Stands for consecutive outputs of one request that each add only a token, and are cheaper to handle as one."""
+
+    last: EngineOutput
+    tokens: Sequence[int]
+    times_ms: Sequence[float]  # each one's `predicted_ms`
+
+    @property
+    def request_id(self) -> int:
+        return self.last.request_id
+
+    def outputs(self) -> list[EngineOutput]:
+        """Only the last has its own `sampler_state`."""
+        return [
+            self.last._replace(token=token, predicted_ms=ms)
+            for token, ms in zip(self.tokens, self.times_ms, strict=True)
+        ]
+
+    def first(self, count: int) -> "TokenRun":
+        return TokenRun(self.outputs()[count - 1], self.tokens[:count], self.times_ms[:count])
+
+
+DeviceNews = EngineOutput | TokenRun | RequestFailure | ActionResult
 
 
 class MemoryUse(NamedTuple):

@@ -222,6 +222,12 @@ SECTIONS["Device"] = (
 )
 
 SECTIONS["Cluster"] = (
+    option(
+        "--front-ends N $",
+        "front_ends",
+        "processes that serve HTTP, or the cluster's nodes that each run one (default: {})",
+        values.front_ends,
+    ),
     option("--ray-address HOST:PORT $", "ray_address", "serve on this Ray cluster, or auto", values.ray_address),
     option("--replicas N $", "replicas", "copies of the model, or auto for one a GPU", values.replicas),
     option("--token-port PORT $", "token_port", "port that devices call (default: any)", integer(0, 65535)),

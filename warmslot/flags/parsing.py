@@ -100,6 +100,8 @@ def _resolved(given: dict[str, Any]) -> dict[str, Any]:
     given.setdefault("kv_unified", "slots" not in given)
     if ("ssl_cert_file" in given) != ("ssl_key_file" in given):
         raise StartupError("HTTPS needs both --ssl-cert-file and --ssl-key-file")
+    if isinstance(given.get("front_ends"), tuple) and not given.get("ray_address"):
+        raise StartupError("--front-ends: nodes need a cluster (--ray-address); on one machine, give a number")
     if "hf_repo" not in given:
         if "hf_file" in given:
             raise StartupError("--hf-file: needs --hf-repo")

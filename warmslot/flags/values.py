@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from warmslot.requests import MAX_ADAPTER_SCALE
+from warmslot.settings import MAX_FRONT_ENDS
 
 _SWITCH = dict.fromkeys(("on", "true", "enabled", "1"), True) | dict.fromkeys(("off", "false", "disabled", "0"), False)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -108,6 +109,15 @@ def device(text: str) -> tuple[str, tuple[int, ...]]:
     if name not in ("auto", "cpu", "none", "cuda"):
         raise ValueError(f"expected auto, cpu, none, cuda or GPUs such as CUDA0,CUDA1, got {text!r}")
     return "cpu" if name == "none" else name, ()
+
+
+def front_ends(text: str) -> int | tuple[str, ...]:
+    """Parses a number, or a list of nodes by their addresses or host names."""
+    if not re.search(r"[^\d\s+-]", text):
+        return int(integer(1, MAX_FRONT_ENDS)(text))
+    if len(nodes := tuple(dict.fromkeys(comma_list(text)))) not in range(1, MAX_FRONT_ENDS + 1):
+        raise ValueError(f"expected a number or 1 to {MAX_FRONT_ENDS} nodes, got {text!r}")
+    return nodes
 
 
 def split_mode(text: str) -> str:

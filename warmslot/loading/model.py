@@ -22,6 +22,7 @@ from warmslot.settings import DeviceSettings, Settings
 from warmslot.speculative.finding import find_drafter
 from warmslot.text.built_in_templates import check_given_template, template_source
 from warmslot.text.tokenizer import Tokenizer
+from warmslot.text.turns import TurnCache
 
 log = logging.getLogger("warmslot.models")
 
@@ -54,7 +55,7 @@ class Model:
         in_matrices = sum(matrix.rows * matrix.columns for matrix in self.weights.matrices.values())
         return in_matrices + sum(vector.size for vector in self.weights.vectors.values())
 
-    def encode_chat(self, prompt: str) -> list[int]:
+    def encode_chat(self, prompt: str, cache: TurnCache | None = None) -> list[int]:
         """Tokenises a rendered template, which may or may not have written the BOS token itself.
 
         In the result, ~n stands for the n-th image.
@@ -66,7 +67,7 @@ class Model:
             if isinstance(piece, int):
                 tokens.append(~piece)
             else:  # a gap may form one token with the text beside it
-                tokens += self.tokenizer.encode_escaped(gap * (at > 0) + piece + gap * (at < len(pieces) - 1))
+                tokens += self.tokenizer.encode_escaped(gap * (at > 0) + piece + gap * (at < len(pieces) - 1), cache)
         prefix = self.tokenizer.prefix
         return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from warmslot.cache.hashes import HashedTokens, Identity, adapted
+from warmslot.cache.messages import IndexChanges
 from warmslot.errors import WarmslotError
 from warmslot.requests import EngineRequest, SamplingParams
 from warmslot.scheduler.plan import ReusePlan
@@ -74,6 +75,24 @@ class Release(NamedTuple):
 
     def kept(self, prompt: HashedTokens) -> HashedTokens:
         return prompt.extended(self.reply).first(self.keep_tokens)
+
+
+class Submission(NamedTuple):
+    work: Sequence[Work]
+
+
+class Resubmission(NamedTuple):
+    """Requests that were accepted before, and have been lost."""
+
+    requests: Sequence[QueuedRequest]
+
+
+class IndexUpdate(NamedTuple):
+    changes: IndexChanges
+    replica: int
+
+
+SchedulerInput = Submission | Resubmission | Release | IndexUpdate
 
 
 class QueueFullError(WarmslotError):

@@ -13,6 +13,7 @@ class IncrementalDetokenizer:
         self.decoded_chars = 0  # counts the text that is held back too
         self.held_pieces = 0  # at most this many of the last pieces have text that may become a stop string
         self._stop_strings = sorted(set(stop_strings) - {""})
+        self.has_stop_strings = bool(self._stop_strings)
         self._initials = frozenset(stop[0] for stop in self._stop_strings)
         self._partial_character = b""
         self._held = ""

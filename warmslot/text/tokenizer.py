@@ -11,6 +11,7 @@ from tokenizers import AddedToken, normalizers
 from warmslot.errors import InvalidRequestError, StartupError
 from warmslot.text.escaping import MARK, Escaper, unescaped
 from warmslot.text.infill import InfillTokens
+from warmslot.text.turns import TurnCache, encode_by_turns, turn_cuts
 from warmslot.text.windows import encode_in_windows
 
 SPACE_MARK = "\u2581"
@@ -83,15 +84,12 @@ class Tokenizer:
         stated = {name: self._if_valid(token) for name, token in special.infill.items()}
         self.infill = InfillTokens.find(stated, encoder.token_to_id)
         self.escaper = Escaper(self.control_tokens)
-        self._encoder = encoder
+        self._encoder, self._cuts = encoder, turn_cuts(added, self.turn_ends)
         self._unescaping_encoder = _unescaping(encoder, self._control)
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them. Without `parse_special`, control tokens are text."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"the text has a lone surrogate at character {error.start}") from error
+        _require_whole_characters(text)
         if parse_special:
             tokens = encode_in_windows(self._encoder, text)
         else:
@@ -107,12 +105,13 @@ class Tokenizer:
             return self.prefix + one + other, len(other)
         return self.prefix + one + self._suffix + other, 0
 
-    def encode_escaped(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str, cache: TurnCache | None = None) -> list[int]:
         """Tokenises a chat's prompt, in which the control tokens that an `Escaper` has marked are text."""
         plain = unescaped(text)
-        if len(plain) == len(text) or self.escaper.count(plain) == self.escaper.count(text):
-            return self.encode(plain, add_special=False)
-        return encode_in_windows(self._unescaping_encoder, text)
+        is_plain = len(plain) == len(text) or self.escaper.count(plain) == self.escaper.count(text)
+        encoder, name, text = (self._encoder, b"p", plain) if is_plain else (self._unescaping_encoder, b"e", text)
+        _require_whole_characters(text)
+        return encode_by_turns(encoder, name, text, self._cuts, cache) if cache else encode_in_windows(encoder, text)
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
         """Returns the token's bytes, which may be part of a character. Most control tokens need `special` for any."""
@@ -129,6 +128,13 @@ class Tokenizer:
     def _if_valid(self, token: int | None) -> int | None:
         """Returns None for -1 or an id from another vocabulary, which files write for a token that they lack."""
         return token if token is not None and 0 <= token < self.size else None
+
+
+def _require_whole_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"the text has a lone surrogate at character {error.start}") from error
 
 
 def _unescaping(encoder: tokenizers.Tokenizer, control: frozenset[int]) -> tokenizers.Tokenizer:

@@ -30,6 +30,18 @@ class _Record(msgspec.Struct):
     response: msgspec.Raw
 
 
+class _Link(msgspec.Struct):
+    previous_response_id: str | None
+
+
+class _LinkRecord(msgspec.Struct):
+    response: _Link
+
+
+def _previous_id(record: bytes) -> str | None:
+    return msgspec.json.decode(record, type=_LinkRecord).response.previous_response_id
+
+
 class StoredResponses:
     """The stored responses of one tenant."""
 
@@ -59,9 +71,10 @@ class StoredResponses:
     def history(self, response_id: str | None) -> list[Item]:
         """Returns the items of a chain of responses, oldest first. Reading the chain also keeps it from eviction."""
         stretches, count = [], 0
-        while response_id:
-            if (record := self._record(response_id)) is None:
-                raise NotStoredError(400, "Previous response", response_id, "previous_response_not_found")
+        for data in (
+            self._store.get_chain(self._tenant, response_id, _previous_id, MAX_ITEMS + 1) if response_id else ()
+        ):
+            record = msgspec.json.decode(data, type=_Record)
             link = msgspec.json.decode(record.response, type=_Response)
             stretches.append(
                 msgspec.json.decode(record.input, type=list[Item]) + msgspec.convert(link.output, list[Item])
@@ -69,6 +82,8 @@ class StoredResponses:
             if (count := count + len(stretches[-1]) + 1) > MAX_ITEMS:
                 raise InvalidRequestError(f"invalid previous_response_id: its history has over {MAX_ITEMS} items")
             response_id = link.previous_response_id
+        if response_id:
+            raise NotStoredError(400, "Previous response", response_id, "previous_response_not_found")
         return [item for stretch in reversed(stretches) for item in stretch]
 
     def resolved(self, items: list[Item]) -> list[Item]:
