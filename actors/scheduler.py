@@ -29,13 +29,11 @@ from warmslot.scheduler.scheduler import Scheduler
 
 
 class SchedulerActor(Watched):
-    """The scheduler waits for no other actor. With --verbose, its methods return the placements that they made."""
+    """The scheduler waits for no other actor. A method that can start requests returns their placements."""
 
-    def __init__(
-        self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool, verbose: bool
-    ) -> None:
+    def __init__(self, scheduler_epoch: int, slots: int, min_similarity: float, has_disk_tier: bool) -> None:
         slow_ray_timers()
-        self._scheduler_epoch, self._verbose = scheduler_epoch, verbose
+        self._scheduler_epoch = scheduler_epoch
         self._unsent = defaultdict[int, list[Assigned | Release]](list)  # by slot id
         self._scheduler = Scheduler(slots, min_similarity, has_disk_tier)
         self._slots: dict[int, ActorHandle[SlotActor]] = {}
@@ -62,8 +60,13 @@ class SchedulerActor(Watched):
     def lose_replica(self, replica: int) -> tuple[list[int], list[Placement]]:
         return self._scheduler.lose_replica(replica), self._dispatch()
 
-    def take(self, batch: Sequence[SchedulerInput]) -> tuple[dict[int, QueueFullError], list[Placement]]:
-        """Has the effect of one call for each input. Returns the refusals, by their places in the batch."""
+    def take(
+        self, batch: Sequence[SchedulerInput], is_logged: bool
+    ) -> tuple[dict[int, QueueFullError], list[Placement]]:
+        """Has the effect of one call for each input. Returns the refusals, by their places in the batch.
+
+        It returns the placements only if they are logged.
+        """
         scheduler, refusals, placements = self._scheduler, {}, []
         for index, each in enumerate(batch):
             match each:
@@ -81,7 +84,8 @@ class SchedulerActor(Watched):
                     except QueueFullError as error:
                         refusals[index] = error
             placements += self._place()
-        return refusals, self._sent(placements)
+        self._send()
+        return refusals, placements if is_logged else []
 
     def statuses(self) -> list[SlotStatus]:
         return self._scheduler.statuses()
@@ -95,7 +99,9 @@ class SchedulerActor(Watched):
         self._dispatch()
 
     def _dispatch(self) -> list[Placement]:
-        return self._sent(self._place())
+        placements = self._place()
+        self._send()
+        return placements
 
     def _place(self) -> list[Placement]:
         placed = self._scheduler.dispatch(now_s := time.monotonic())
@@ -109,9 +115,8 @@ class SchedulerActor(Watched):
             threading.Timer(due_at_s - now_s, lambda: remote_call(this, SchedulerActor.wake)).start()
         return [placement for placement, _ in placed]
 
-    def _sent(self, placements: list[Placement]) -> list[Placement]:
+    def _send(self) -> None:
         """Gives each slot its part in one call, which may end one request and begin the next."""
         for slot_id, own in self._unsent.items():
             remote_call(self._slots[slot_id], SlotActor.take, self._scheduler_epoch, own)
         self._unsent.clear()
-        return placements if self._verbose else []

@@ -1,33 +1,26 @@
-"""Drives the real scheduler with chats on many simulated replicas, beside round-robin. Prints a Markdown table.
-
-A replica reads prompts one after the other, decodes the slower the fuller it is, and evicts its least recently used
-pages. Only whole pages count as reusable.
-"""
+"""Drives the real scheduler with chats and agents on simulated replicas, beside other policies. Prints Markdown."""
 
 import argparse
-import heapq
 import itertools
 import random
 import statistics
-import time
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from warmslot.cache.hashes import HashedTokens, Identity
-from warmslot.cache.messages import IndexChanges
+from benchmarks.simulated_replicas import Clock, Job, Replica
+from warmslot.cache.hashes import HashedTokens
 from warmslot.kernels.paging import PAGE_TOKENS
 from warmslot.requests import EngineRequest, SamplingParams
-from warmslot.scheduler.messages import QueuedRequest, Release, make_queued_requests
+from warmslot.scheduler.messages import QueuedRequest, Release
 from warmslot.scheduler.plan import FromReplica
-from warmslot.scheduler.routing import Link
+from warmslot.scheduler.routing import Link, ReplicaView, Route, Router
 from warmslot.scheduler.scheduler import Scheduler
 
-PREFILL_TOKEN_S, DECODE_TOKEN_S = 1 / 8000, 1 / 80
 LINK = Link(32_768 / 500e6)  # an 8B model's KV in 4 bits, at the default --move-rate
-SYSTEM_PROMPTS, SYSTEM_TOKENS, THINKING_S = 8, 2000, 3
-POOL_PAGES_PER_SLOT = 512
+SYSTEM_PROMPTS, SYSTEM_TOKENS = 8, 2000
+LONG_PROMPT_TOKENS = 8192
 
 
 class Scenario(NamedTuple):
@@ -35,131 +28,177 @@ class Scenario(NamedTuple):
     slots: int = 16
     chats: int = 1200
     turns: int = 10
+    are_agents: bool = False
     moves: bool = True
-    is_round_robin: bool = False
+    routing: Literal["ours", "product", "round-robin"] = "ours"
+    readers: int | None = None  # long cold prompts are read on so many replicas of their own, or with 0 on any
+    seed: int = 0
 
 
 class Figures(NamedTuple):
     reused: float  # the share of the tokens that an earlier turn of the same chat had computed
-    moved: float  # the share of those tokens that came from another replica
-    first_token_s: float  # the mean TTFT
-    decision_ms: float  # the scheduler's time for a request: submitting, placing, releasing and its index
-    requests: int
+    first_token_s: tuple[float, float]  # the mean TTFT and its 99th percentile
+    between_tokens_ms: tuple[float, int]  # likewise
+    turn_s: float  # the mean time from a request to its last token
 
 
-class _Replica:
-    def __init__(self, pages: int) -> None:
-        self.pages: OrderedDict[bytes, None] = OrderedDict()
-        self.running, self.reads_until_s, self._most_pages = 0, 0.0, pages
+class _ProductRouter(Router):
+    """Takes the replica with the least prefill to do, its own included, times the batch size that it would have."""
 
-    def cached_tokens(self, tokens: HashedTokens) -> int:
-        return PAGE_TOKENS * sum(1 for _ in itertools.takewhile(self.pages.__contains__, tokens.page_hashes()))
+    def __init__(self, slots: int, simulated: Sequence[Replica]) -> None:
+        super().__init__(slots)
+        self._simulated = simulated
 
-    def keep(self, tokens: HashedTokens) -> IndexChanges:
-        changes: IndexChanges = {page: "device" for page in tokens.page_hashes() if page not in self.pages}
-        for page in reversed(tokens.page_hashes()):  # so that a sequence leaves from its end
-            self.pages[page] = None
-            self.pages.move_to_end(page)
-        while len(self.pages) > self._most_pages:
-            changes[self.pages.popitem(last=False)[0]] = None
-        return changes
+    def choose(self, queued: QueuedRequest, replicas: Sequence[ReplicaView], now_s: float) -> Route:
+        hashes = queued.prompt.page_hashes()
+
+        def cost(replica: ReplicaView) -> tuple[int, int]:
+            new_tokens = len(queued.prompt) - replica.pages_of(hashes) * PAGE_TOKENS
+            return (new_tokens + self._simulated[replica.id].unread_tokens) * (replica.busy + 1), replica.chosen_at
+
+        return Route(min((replica for replica in replicas if replica.idle), key=cost).id)
+
+
+class _Turn(NamedTuple):
+    rng: random.Random  # the chat's own, so that every policy meets the same traffic
+    number: int
+    prompt: HashedTokens
+    reusable_tokens: int
+    asked_at_s: float
+    reader: Replica | None = None  # where its prompt has been read, if that is not where it runs
 
 
 class _World:
     def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self.rng, self.now_s = scenario, random.Random(0), 0.0
+        self.scenario, self.clock, self.gaps_ms = scenario, Clock(), Counter[int]()
+        self.replicas = [Replica(self.clock, scenario.slots, self.gaps_ms) for _ in range(scenario.replicas)]
+        self.serving = scenario.replicas - (scenario.readers or 0)
         self.scheduler = Scheduler(scenario.slots, 0.1)
+        if scenario.routing == "product":
+            self.scheduler.router = _ProductRouter(scenario.slots, self.replicas)
         self.scheduler.router.link = LINK if scenario.moves else None
-        for slot_id in range(scenario.replicas * scenario.slots):
+        for slot_id in range(self.serving * scenario.slots):
             self.scheduler.add_slot(slot_id)
-        self.replicas = [_Replica(POOL_PAGES_PER_SLOT * scenario.slots) for _ in range(scenario.replicas)]
-        self.events: list[tuple[float, int, Callable[[], None]]] = []
-        self.ids, self.rota = itertools.count(), itertools.count()
-        self.open: dict[int, tuple[list[int], int, int, float]] = {}  # prompt, reusable tokens, turn, arrival
-        self.waits_s: list[float] = []
-        self.reusable = self.reused = self.moved = 0
-        self.scheduler_s = 0.0
+        self.ids, self.open = itertools.count(), dict[int, _Turn]()
+        self.first_tokens_s, self.turns_s = list[float](), list[float]()
+        self.reusable = self.reused = 0
 
-    def after(self, delay_s: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self.events, (self.now_s + delay_s, next(self.ids), event))
+    def ask(self, rng: random.Random, history: HashedTokens, number: int) -> None:
+        """One agent in five opens with a long text, and one tool's result in twenty is a large file."""
+        least, most, chance = 30, 600, rng.random()
+        if self.scenario.are_agents and chance < (0.05 if number else 0.2):
+            least, most = (2000, 8000) if number else (16_000, 64_000)
+        prompt, reusable = history.extended(_words(rng, least, most)), history.full_pages * PAGE_TOKENS * (number > 0)
+        turn = _Turn(rng, number, prompt, reusable, self.clock.now_s)
+        if self.scenario.readers is None or len(prompt) - len(history) < LONG_PROMPT_TOKENS:
+            self.submit(turn)
+            return
+        choices = self.replicas[self.serving :] or self.replicas
+        reader = min(choices, key=lambda replica: (replica.decoding, replica.unread_tokens))
+        done = partial(self.submit, turn._replace(reader=reader))
+        reader.begin(Job(prompt, 1, done, lambda: None, len(prompt) - reader.cached_tokens(prompt)))
 
-    def words(self, least: int, most: int) -> list[int]:
-        return self.rng.choices(range(50_000), k=self.rng.randint(least, most))
+    def submit(self, turn: _Turn) -> None:
+        request_id, scenario = next(self.ids), self.scenario
+        slot, replica = divmod(request_id, scenario.replicas)
+        pin = replica * scenario.slots + slot % scenario.slots if scenario.routing == "round-robin" else None
+        self.open[request_id] = turn
+        self.scheduler.submit(
+            [QueuedRequest(EngineRequest(request_id, [], SamplingParams(), slot_id=pin), turn.prompt)]
+        )
+        self.dispatch()
 
-    def ask(self, history: list[int], turn: int) -> None:
-        replica, slot = divmod(next(self.rota), self.scenario.replicas)[::-1]
-        pin = replica * self.scenario.slots + slot % self.scenario.slots if self.scenario.is_round_robin else None
-        request = EngineRequest(next(self.ids), history + self.words(30, 600), SamplingParams(), slot_id=pin)
-        self.open[request.id] = request.prompt, len(history) // PAGE_TOKENS * PAGE_TOKENS * (turn > 0), turn, self.now_s
-        self.schedule(partial(self.scheduler.submit, make_queued_requests([request], Identity())))
-
-    def schedule(self, *calls: Callable[[], object]) -> None:
-        started_at, was_due_at_s = time.thread_time(), self.scheduler.due_at_s
-        for call in calls:
-            call()
-        placed = self.scheduler.dispatch(self.now_s)
-        self.scheduler_s += time.thread_time() - started_at
-        for placement, queued in placed:
+    def dispatch(self) -> None:
+        was_due_at_s = self.scheduler.due_at_s
+        for placement, queued in self.scheduler.dispatch(self.clock.now_s):
             assert isinstance(queued, QueuedRequest)
             self.begin(placement.slot_id // self.scenario.slots, queued)
         if (due_at_s := self.scheduler.due_at_s) and due_at_s != was_due_at_s:
-            self.after(due_at_s - self.now_s + 1e-9, self.schedule)
+            self.clock.after(due_at_s - self.clock.now_s + 1e-9, self.dispatch)
 
     def begin(self, number: int, queued: QueuedRequest) -> None:
-        (prompt, reusable, turn, arrived_at_s), replica = self.open.pop(queued.id), self.replicas[number]
-        cached = own = replica.cached_tokens(queued.prompt)
-        if isinstance(source := queued.plan.restore, FromReplica):
-            cached = max(own, self.replicas[source.replica].cached_tokens(queued.prompt))
-        ready_at_s = max(replica.reads_until_s, self.now_s + (LINK.transfer_s(cached - own) if cached > own else 0))
-        replica.reads_until_s = ready_at_s + (len(prompt) - cached) * PREFILL_TOKEN_S
-        replica.running += 1
-        self.reusable, self.reused = self.reusable + reusable, self.reused + min(cached, reusable)
-        self.moved += min(cached, reusable) - min(own, reusable)
-        self.waits_s.append(replica.reads_until_s - arrived_at_s)
+        turn, replica, plan, clock = self.open.pop(queued.id), self.replicas[number], queued.plan.restore, self.clock
+        source = turn.reader or (self.replicas[plan.replica] if isinstance(plan, FromReplica) else replica)
+        own = replica.cached_tokens(turn.prompt)
+        cached = min(max(own, source.cached_tokens(turn.prompt)), len(turn.prompt) - 1)
+        self.reusable, self.reused = (
+            self.reusable + turn.reusable_tokens,
+            self.reused + min(cached, turn.reusable_tokens),
+        )
+        reply, moving_s = _words(turn.rng, 50, 500), LINK.transfer_s(cached - own) if cached > own else 0.0
+        began_at_s, read_at_s = clock.now_s + moving_s, list[float]()
 
-        reply, prompt_s = self.words(50, 500), replica.reads_until_s - self.now_s
-        total_s = prompt_s + len(reply) * DECODE_TOKEN_S * (1 + 0.5 * replica.running / self.scenario.slots)
-        release = Release(queued.id, len(prompt) + len(reply), reply, False, len(prompt) - cached, prompt_s, total_s)
-        self.after(total_s, partial(self.end, number, release, prompt + reply, turn + 1))
+        def end() -> None:
+            replica.keep(history := turn.prompt.extended(reply))
+            self.first_tokens_s.append(read_at_s[0] - turn.asked_at_s)
+            self.turns_s.append(clock.now_s - turn.asked_at_s)
+            measured = len(turn.prompt) - cached, read_at_s[0] - began_at_s, clock.now_s - began_at_s
+            self.scheduler.release(Release(queued.id, len(history), reply, False, *measured))
+            self.scheduler.update_index(replica.take_changes(), number)
+            self.dispatch()
+            if turn.number + 1 < self.scenario.turns:
+                pause_s = turn.rng.expovariate(1 if self.scenario.are_agents else 1 / 3)
+                clock.after(pause_s, partial(self.ask, turn.rng, history, turn.number + 1))
 
-    def end(self, number: int, release: Release, history: list[int], turns: int) -> None:
-        self.replicas[number].running -= 1
-        changes = self.replicas[number].keep(HashedTokens(Identity().namespace(b"")).extended(history))
-        self.schedule(partial(self.scheduler.release, release), partial(self.scheduler.update_index, changes, number))
-        if turns < self.scenario.turns:
-            self.after(self.rng.expovariate(1 / THINKING_S), partial(self.ask, history, turns))
+        job = Job(turn.prompt, len(reply), lambda: read_at_s.append(clock.now_s), end, len(turn.prompt) - cached)
+        clock.after(moving_s, partial(replica.begin, job))
+
+
+def _words(rng: random.Random, least: int, most: int) -> list[int]:
+    return rng.choices(range(50_000), k=rng.randint(least, most))
 
 
 def simulate(scenario: Scenario) -> Figures:
-    world = _World(scenario)
-    systems = [world.words(SYSTEM_TOKENS, SYSTEM_TOKENS) for _ in range(SYSTEM_PROMPTS)]
+    """Chats all begin within ten seconds. Agents begin over two minutes, so that new ones meet running ones."""
+    world, rng = _World(scenario), random.Random(scenario.seed)
+    systems = [
+        HashedTokens(b"tenant").extended(_words(rng, SYSTEM_TOKENS, SYSTEM_TOKENS)) for _ in range(SYSTEM_PROMPTS)
+    ]
     for chat in range(scenario.chats):
-        world.after(world.rng.uniform(0, 10), partial(world.ask, systems[chat % SYSTEM_PROMPTS], 0))
-    while world.events:
-        world.now_s, _, event = heapq.heappop(world.events)
-        event()
-    requests = len(world.waits_s)
-    assert requests == scenario.chats * scenario.turns
-    shares = world.reused / world.reusable, world.moved / world.reusable
-    return Figures(*shares, statistics.fmean(world.waits_s), 1e3 * world.scheduler_s / requests, requests)
+        first_turn = partial(world.ask, random.Random(rng.random()), systems[chat % SYSTEM_PROMPTS], 0)
+        world.clock.after(rng.uniform(0, 120 if scenario.are_agents else 10), first_turn)
+    world.clock.run()
+    assert len(world.turns_s) == scenario.chats * scenario.turns
+    gaps_ms, tokens = sorted(world.gaps_ms.items()), world.gaps_ms.total()
+    counts = itertools.accumulate(count for _, count in gaps_ms)
+    worst_ms = next(gap for (gap, _), count in zip(gaps_ms, counts, strict=True) if count >= 0.99 * tokens)
+    return Figures(
+        world.reused / world.reusable,
+        (statistics.fmean(world.first_tokens_s), statistics.quantiles(world.first_tokens_s, n=100)[-1]),
+        (sum(gap * count for gap, count in gaps_ms) / tokens, worst_ms),
+        statistics.fmean(world.turns_s),
+    )
+
+
+POLICIES = {
+    "Warmslot": {},
+    "`--move-rate 0`": {"moves": False},
+    "Least prefill times batch size": {"routing": "product"},
+    "Round-robin": {"routing": "round-robin"},
+}
+OF_LONG_PROMPTS = {
+    "Long prompts read where least decodes": {"readers": 0},
+    "Long prompts read on 8 replicas of their own": {"readers": 8},
+    "Long prompts read on 16": {"readers": 16},
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, default=64)
     parser.add_argument("--slots", type=int, default=16, help="of each")
-    parser.add_argument("--chats", type=int, nargs="+", default=[1000, 1600])
-    arguments = parser.parse_args()
-    print(
-        "| Chats | Policy | Reused | By moving | First token | Scheduler, a request |\n|---:|---|---:|---:|---:|---:|"
-    )
-    for chats in arguments.chats:
-        ours = Scenario(arguments.replicas, arguments.slots, chats)
-        others = {"--move-rate 0": ours._replace(moves=False), "Round-robin": ours._replace(is_round_robin=True)}
-        for name, scenario in ({"Warmslot": ours} | others).items():
-            reused, moved, first_token_s, decision_ms, _ = simulate(scenario)
-            cells = f"{reused:.1%} | {moved:.1%} | {first_token_s:.2f} s | {decision_ms:.2f} ms"
-            print(f"| {chats:,} | {name} | {cells} |", flush=True)
+    parser.add_argument("--chats", type=int, nargs="*", default=[1600])
+    parser.add_argument("--agents", type=int, nargs="*", default=[600, 1400])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    print("| Traffic | Policy | Reused | TTFT, mean and p99 | Between tokens, mean and p99 | A turn |")
+    print("|---|---|---:|---:|---:|---:|")
+    for count, are_agents in [*((each, False) for each in options.chats), *((each, True) for each in options.agents)]:
+        traffic = Scenario(options.replicas, options.slots, count, are_agents=are_agents, seed=options.seed)
+        for name, changes in (POLICIES | (OF_LONG_PROMPTS if are_agents else {})).items():
+            reused, first_token_s, between_ms, turn_s = simulate(traffic._replace(**changes))
+            times = "{:.2f}, {:.1f} s | {:.1f}, {} ms | {:.2f} s".format(*first_token_s, *between_ms, turn_s)
+            print(f"| {count:,} {'agents' if are_agents else 'chats'} | {name} | {reused:.1%} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

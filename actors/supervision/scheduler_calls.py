@@ -66,7 +66,8 @@ class SchedulerCalls:
         if self._batch:
             batch, waiters, self._batch, self._waiters = self._batch, self._waiters, [], {}
             self._batches_under_way += 1
-            self._supervise(self._settle(remote_call(self.actor, SchedulerActor.take, batch), waiters))
+            call = remote_call(self.actor, SchedulerActor.take, batch, logger.isEnabledFor(logging.DEBUG))
+            self._supervise(self._settle(call, waiters))
 
     async def placing(self, call: Awaitable[list[Placement]]) -> None:
         with suppress(*DEATHS):

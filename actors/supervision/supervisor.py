@@ -351,9 +351,7 @@ class Supervisor:
             here = ray.get_runtime_context().get_node_id()
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         start, similarity = self.actors.starter(SchedulerActor, **options), self._cluster.slot_prompt_similarity
-        return start(
-            self._scheduler_epoch, settings.batch.slots, similarity, bool(settings.disk.folder), settings.verbose
-        )
+        return start(self._scheduler_epoch, settings.batch.slots, similarity, bool(settings.disk.folder))
 
     def _watch_scheduler(self, scheduler: ActorHandle[SchedulerActor]) -> None:
         def run(heartbeat: Heartbeat) -> Awaitable[None]:

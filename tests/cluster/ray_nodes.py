@@ -21,6 +21,7 @@ from tests.server import wait_until
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+LOOPBACK = "127.0.0.1"
 STORE_BYTES = 100 << 20
 NODE_PORTS = (
     "dashboard-agent-listen-port",
@@ -73,32 +74,37 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, takes_jobs=True, **variables):
-        """Jobs need the dashboard, which takes longer to start than the rest of Ray."""
+    def __init__(self, takes_jobs=True, head_address=LOOPBACK, **variables):
+        """Jobs need the dashboard, which takes longer to start than the rest of Ray.
+
+        Only a network namespace that leads nowhere may have another address than the loopback's.
+        """
         self.folder, self.nodes = Path(tempfile.mkdtemp(dir="/tmp")), []
         port, dashboard_port = free_port(), free_port()
-        self.address, self.jobs_url = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
+        self.address, self.jobs_url = f"{head_address}:{port}", f"http://127.0.0.1:{dashboard_port}"
         cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
         self.variables = variables | {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(head_address != LOOPBACK)),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "XDG_CACHE_HOME": cache,
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
-            "no_proxy": "127.0.0.1",
+            "no_proxy": "*",
         }
         quick = '{"health_check_period_ms": 500, "health_check_initial_delay_ms": 0, "worker_niceness": 0}'
         flags = "--head", f"--port={port}", f"--dashboard-port={dashboard_port}", f"--temp-dir={self.folder}/ray"
         flags += f"--ray-client-server-port={free_port()}", f"--system-config={quick}"
         flags += *(f"--{name}={free_port()}" for name in NODE_PORTS), "--min-worker-port=0", "--max-worker-port=0"
         flags += "--num-cpus=0", "--num-gpus=0", '--resources={"TPU": 0}', f"--object-store-memory={STORE_BYTES}"
+        flags += () if head_address == LOOPBACK else (f"--node-ip-address={head_address}",)
         flags += () if takes_jobs else ("--include-dashboard=false", "--include-log-monitor=false")
         self.head = self._start(BIN / "ray", "start", "--block", "--disable-usage-stats", "--no-monitor", *flags)
 
-    def add_node(self, gpus, forwards_logs=False):
-        return self._start(sys.executable, __file__, self.address, str(gpus), str(int(forwards_logs)))
+    def add_node(self, gpus, forwards_logs=False, address=LOOPBACK, within=()):
+        """`within` is the command that enters the network namespace with that address."""
+        return self._start(*within, sys.executable, __file__, self.address, str(gpus), str(int(forwards_logs)), address)
 
     def ray(self, *arguments, **variables):
         environment = os.environ | self.variables | {"HOME": str(self.head.home)} | variables
@@ -119,14 +125,14 @@ class Cluster:
         return node
 
 
-def run_worker(address, gpus, forwards_logs):
+def run_worker(address, gpus, forwards_logs, own_address):
     from ray._private import node, parameter
 
     options = {"num_cpus": 2, "num_gpus": int(gpus), "resources": {"TPU": 0}, "object_store_memory": STORE_BYTES}
     options |= {"node_manager_port": 0, "dashboard_agent_listen_port": 0, "min_worker_port": 0, "max_worker_port": 0}
     options["runtime_env_dir_name"] = f"runtime_resources_{os.getpid()}"  # or nodes would unpack over each other
     options["include_log_monitor"] = forwards_logs == "1"
-    worker = node.Node(parameter.RayParams(gcs_address=address, node_ip_address="127.0.0.1", **options))
+    worker = node.Node(parameter.RayParams(gcs_address=address, node_ip_address=own_address, **options))
     print("Ray runtime started as", worker.node_id, flush=True)
     signal.pause()
 

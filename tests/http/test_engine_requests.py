@@ -12,6 +12,7 @@ import msgspec
 import pytest
 
 from tests.tiny_models import write_gguf
+from warmslot.actors.supervision.output_stream import OutputStream
 from warmslot.api.app_state import AppState
 from warmslot.api.dialects.chat import ChatCompletionsWriter
 from warmslot.api.dialects.chat_body import ChatBody, to_request
@@ -96,10 +97,12 @@ async def test_a_prompt_is_not_called_cached_because_a_later_choice_computed_it(
 async def answered(writer):
     """Takes the writer's one choice through two tokens."""
     writer.add_choices(await writer.request.engine_requests())
-    outputs, ctx = MagicMock(), SimpleNamespace(send_events=AsyncMock(), interruption=None)
-    outputs.__aiter__.return_value = [
-        EngineOutput(0, 0, 0, 5, 1.0, 0.0, token, None, (), finish) for token, finish in ((70, None), (71, "limit"))
-    ]
+    outputs, ctx = (
+        OutputStream([0], MagicMock(), MagicMock()),
+        SimpleNamespace(send_events=AsyncMock(), interruption=None),
+    )
+    for token, finish in (70, None), (71, "limit"):
+        outputs.deliver(EngineOutput(0, 0, 0, 5, 1.0, 0.0, token, None, (), finish))
     await _stream(outputs, writer, ctx, SimpleNamespace(record=lambda event: None))
     return writer.choices[0]
 

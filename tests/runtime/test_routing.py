@@ -65,7 +65,7 @@ def test_it_waits_for_a_full_replica_no_longer_than_leaving_would_take(ending):
 
 def test_simulated_chats_reuse_their_history_where_round_robin_does_not():
     scenario = Scenario(replicas=4, slots=4, chats=14, turns=8)
-    assert simulate(scenario).reused >= 0.95 > 0.8 > simulate(scenario._replace(is_round_robin=True)).reused
+    assert simulate(scenario).reused >= 0.95 > 0.8 > simulate(scenario._replace(routing="round-robin")).reused
 
 
 @pytest.mark.parametrize(
