@@ -295,6 +295,8 @@ def test_neutral_values_pass():
     [
         ("--ctx 5", "unknown flag '--ctx'"),
         ("--paralel 2", "did you mean --parallel"),
+        ("--front-ends 0", "--front-ends"),
+        ("--front-ends node1,node2", "nodes need a cluster"),
         ("model.gguf", "a model is given with -m"),
         ("-m", "-m: needs a value"),
         ("--api-key --port 1", "--api-key: needs a value"),

@@ -71,3 +71,21 @@ def test_streams_add_up_to_the_unstreamed_answer(tiny, path):
             finishes.add(finish)
     assert {"é", "\ufffd"} <= set(texts)
     assert len(finishes) == 2
+
+
+@pytest.mark.parametrize("has_stop", [False, True])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_tokens_that_come_in_runs_are_streamed_as_if_each_came_alone(tiny, path, has_stop):
+    """A stream with `timings_per_token` takes each token by itself, and builds each chunk whole."""
+
+    def choices(**fields):
+        prompt = {"messages": HELLO} if "chat" in path else {"prompt": "Hello"}
+        chunks = stream(tiny, path, prompt | {"seed": 3, "n": 2, "max_tokens": 24, "ignore_eos": True} | fields)[:-1]
+        assert len({(chunk["id"], chunk["model"], chunk["object"]) for chunk in chunks}) == 1
+        return sorted((choice for chunk in chunks for choice in chunk["choices"]), key=lambda each: each["index"])
+
+    texts = [text for index, text, *_ in (openai_parts(path, choice) for choice in choices()) if text and not index]
+    stop = {"stop": ["".join(texts[6:9])]} if has_stop else {}
+    found = choices(**stop)
+    assert found == choices(**stop, timings_per_token=True)
+    assert ("stop" in [choice["finish_reason"] for choice in found]) == has_stop

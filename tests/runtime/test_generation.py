@@ -168,6 +168,20 @@ async def test_a_full_queue_refuses_and_a_long_one_can_be_cancelled(rig):
     await assert_cleared_and_usable(rig)
 
 
+async def test_a_refusal_reaches_only_its_own_request_in_a_batch(rig):
+    calls, requests = rig.runtime.supervisor.calls, [rig.make_request(prompt(seed)) for seed in range(4)]
+    too_many = [rig.make_request(prompt(9)) for _ in range(Queue.max_requests + SLOTS + 1)]
+    with suspended(await process_of(rig.runtime.supervisor.scheduler)):
+        submissions = [[requests[0]], [requests[1]], too_many, [requests[2]], [requests[3]]]
+        runs = asyncio.gather(*(rig.run(*each) for each in submissions), return_exceptions=True)
+        await asyncio.sleep(0)
+        assert len(calls._batch) >= 4
+    answers = await runs
+    assert isinstance(answers.pop(2), QueueFullError)
+    assert list(map(drawn, answers)) == list(map(rig.cold, requests))
+    await rig.clear_memory()
+
+
 async def test_cancelling_before_the_scheduler_has_heard(rig):
     with suspended(await process_of(rig.runtime.supervisor.scheduler)), pytest.raises(TimeoutError):
         await asyncio.wait_for(rig.run(rig.make_request(prompt(0), ENDLESS)), 0.05)
@@ -253,7 +267,7 @@ async def test_nothing_grows_over_many_requests(rig):
                 *[rig.run(rig.make_request(prompt(n % 200, 100), 2)) for n in range(first, first + 10)]
             )
         await rig.clear_memory()
-        files = [path for path in rig.runtime._host.driver.folder.rglob("*") if path.is_file()]
+        files = [path for path in rig.runtime.host.driver.folder.rglob("*") if path.is_file()]
         return sum(process.memory_info().rss for process in processes), sum(path.stat().st_size for path in files)
 
     processes = psutil.Process().children(recursive=True)

@@ -47,7 +47,7 @@ async def calls_of(rig, request):
 
 @pytest.mark.parametrize("reply_tokens", [1, 300])
 @pytest.mark.parametrize("cache_reuse", [0, 16])
-async def test_a_request_takes_six_calls_and_an_index_update(rig, reply_tokens, cache_reuse):
+async def test_a_request_takes_the_same_few_calls_however_long_its_reply(rig, reply_tokens, cache_reuse):
     await rig.run(rig.make_request(text := prompt(0, 300), slot_id=0))
     await rig.settled_regions()
     started_at = time.monotonic()

@@ -111,7 +111,9 @@ class Tokenizer:
         is_plain = len(plain) == len(text) or self.escaper.count(plain) == self.escaper.count(text)
         encoder, name, text = (self._encoder, b"p", plain) if is_plain else (self._unescaping_encoder, b"e", text)
         _require_whole_characters(text)
-        return encode_by_turns(encoder, name, text, self._cuts, cache) if cache else encode_in_windows(encoder, text)
+        if cache is None:
+            return encode_in_windows(encoder, text)
+        return encode_by_turns(encoder, name, text, self._cuts, cache)
 
     def piece(self, token: int, *, special: bool = True) -> bytes:
         """Returns the token's bytes, which may be part of a character. Most control tokens need `special` for any."""
