@@ -1,4 +1,4 @@
-"""Measures two replicas beside one, their reuse of chats beside round-robin, and the CPU that a request costs."""
+"""Measures two replicas beside one, and their reuse of chats beside round-robin."""
 
 import argparse
 import itertools
@@ -54,19 +54,6 @@ def _reuse(endpoint: Endpoint, is_round_robin: bool) -> float:
     return reused / reusable
 
 
-def _cpu_ms(server: Running, prompt_tokens: int, reply_tokens: int, count: int) -> tuple[float, float]:
-    """Returns the CPU time that the front end and the scheduler spend on one streamed request with a cached prompt."""
-    front_end, *others = server.processes()
-    scheduler = next(process for process in others if "Scheduler" in process.name())
-    body = {"prompt": " the" * prompt_tokens, "n_predict": reply_tokens, "ignore_eos": True}
-    server.endpoint.complete([body] * STREAMS)
-    before = [sum(process.cpu_times()[:2]) for process in (front_end, scheduler)]
-    for _ in range(count // STREAMS):
-        server.endpoint.complete([body] * STREAMS)
-    after = [sum(process.cpu_times()[:2]) for process in (front_end, scheduler)]
-    return (after[0] - before[0]) * 1e3 / count, (after[1] - before[1]) * 1e3 / count
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.replicas", description=__doc__)
     parser.add_argument("-m", "--model", required=True)
@@ -91,10 +78,6 @@ def main() -> None:
             print(f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})", flush=True)
             ours, round_robin = map(partial(_reuse, two.endpoint), (False, True))
             print(f"Reused in chats: {ours:.1%}, and {round_robin:.1%} with round-robin", flush=True)
-            for prompt_tokens, reply_tokens, count in (1000, 1, 480), (1000, 64, 32):
-                front_ms, scheduler_ms = _cpu_ms(two, prompt_tokens, reply_tokens, count)
-                cost = f"front end {front_ms:.2f} ms, scheduler {scheduler_ms:.2f} ms"
-                print(f"CPU for {prompt_tokens} + {reply_tokens} tokens: {cost}")
     except WarmslotError as error:
         sys.exit(f"error: {error}")
 
