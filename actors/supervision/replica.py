@@ -19,7 +19,7 @@ from warmslot.actors.supervision.calls import answer
 from warmslot.actors.supervision.host import RayHost
 from warmslot.actors.supervision.liveness import Heartbeat
 from warmslot.actors.supervision.resources import ReplicaResources
-from warmslot.actors.supervision.retries import DeviceChannel
+from warmslot.actors.supervision.retries import DeviceChannel, Loss
 from warmslot.actors.transport.remote import remote_call
 from warmslot.actors.transport.step_loop import Sender
 from warmslot.actors.transport.token_server import Credentials
@@ -75,7 +75,7 @@ class OtherFrontEnd(Protocol):
     async def expect_device(self, replica: int) -> Credentials:
         """Raises ConnectionError if the front end is gone."""
 
-    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool) -> None: ...
+    def lose(self, work_ids: Sequence[int] | None, loss: Loss) -> None: ...
     def fail_overdue(self) -> None: ...
 
 

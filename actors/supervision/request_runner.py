@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from warmslot.actors.ray_host.driver import unless_lost
 from warmslot.actors.supervision.output_stream import OutputStream
-from warmslot.actors.supervision.retries import DeviceChannel, RetryTracker
+from warmslot.actors.supervision.retries import DeviceChannel, Resubmitter, RetryTracker
 from warmslot.actors.transport.token_socket import FRONT_END_NUMBERS
 from warmslot.cache.hashes import Identity
 from warmslot.engine.messages import ActionResult, DeviceNews, RequestFailure, TokenRun
@@ -40,11 +40,10 @@ class SharedIds:
         return self._tick * FRONT_END_NUMBERS + self._number
 
 
-class SchedulerClient(Protocol):
+class SchedulerClient(Resubmitter, Protocol):
     """Each method has passed its argument on, in order, by the time that it returns."""
 
     def submit(self, submission: Sequence[Work]) -> Awaitable[None]: ...
-    def resubmit(self, queued_requests: list[QueuedRequest]) -> None: ...
     def release(self, releases: list[Release]) -> None: ...
 
 
@@ -92,7 +91,7 @@ class RequestRunner(ABC):
         self._attempts = RetryTracker(
             self.new_request_id,
             lambda request: self._queued([request])[0],
-            scheduler.resubmit,
+            scheduler,
             self._deliver,
             channels,
             self.limits.context_tokens,

@@ -5,7 +5,7 @@ Generation is exact, so a request that reads the prompt and the reply so far dra
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from warmslot.cache.hashes import unpack
 from warmslot.engine.messages import RequestFailure, TokenRun
@@ -29,6 +29,23 @@ class DeviceChannel(Protocol):
     def halt(self, request_ids: list[int]) -> None: ...
 
 
+class Resubmitter(Protocol):
+    """Passes new attempts to the scheduler, at once or through the model's `Quarantine`."""
+
+    def resubmit(self, queued_requests: list[QueuedRequest]) -> None: ...
+    def enter_quarantine(self, queued_requests: list[QueuedRequest]) -> None: ...
+    def leave_quarantine(self, attempt_id: int) -> None: ...
+
+
+class Loss(NamedTuple):
+    """Why the scheduler has forgotten some attempts."""
+
+    cause: str
+    is_crash: bool = True  # of a slot or a device, which a request may have caused
+    keeps_pins: bool = True
+    has_suspect: bool = False  # the attempt that the quarantine was running is lost too, on whichever front end
+
+
 @dataclass(eq=False, slots=True)
 class _Record:
     first: QueuedRequest  # under the id that the request's reader knows
@@ -42,6 +59,7 @@ class _Record:
     cleared_at: int = 0  # the `reach` at which its crash count is reset
     crashes: int = 0
     losses: int = 0  # its lost attempts, including those lost with a scheduler
+    is_quarantined: bool = False
 
     @property
     def reach(self) -> int:
@@ -54,13 +72,12 @@ class RetryTracker:
 
     _new_id: Callable[[], int]
     _to_queued: Callable[[EngineRequest], QueuedRequest]
-    _resubmit: Callable[[list[QueuedRequest]], None]
+    _scheduler: Resubmitter
     _deliver: Callable[[EngineOutput | TokenRun | RequestFailure], None]
     _channels: Callable[[], Iterable[DeviceChannel]]
     _context_tokens: int
     _by_request: dict[int, _Record] = field(default_factory=dict)
     _live: dict[int, _Record] = field(default_factory=dict)  # by the id of an attempt from which more is expected
-    _quarantine: dict[_Record, None] = field(default_factory=dict)  # the first runs, and the rest wait
 
     def open(self, queued_requests: Iterable[QueuedRequest]) -> None:
         for queued in queued_requests:
@@ -102,27 +119,25 @@ class RetryTracker:
             self._leave_quarantine(record)
         self._deliver(news)
 
-    def lose(self, attempt_ids: Iterable[int], cause: str, *, is_crash: bool = True, keeps_pin: bool = True) -> None:
+    def lose(self, attempt_ids: Iterable[int], loss: Loss) -> None:
         """Retries or fails the attempts that the scheduler has forgotten."""
         records = [record for attempt_id in sorted(attempt_ids) if (record := self._live.pop(attempt_id, None))]
-        isolated, again = next(iter(self._quarantine), None), []
-        loses_isolated = isolated in records
+        again, suspects = list[QueuedRequest](), list[QueuedRequest]()
         for record in records:
-            self._quarantine.pop(record, None)
-            record.losses, record.crashes = record.losses + 1, record.crashes + is_crash
+            record.losses, record.crashes = record.losses + 1, record.crashes + loss.is_crash
             record.cleared_at = max(record.cleared_at, record.reach + CLEARING_TOKENS)
             if hindrance := self._hindrance(record):
-                self._deliver(RequestFailure(record.first.id, f"{cause}, and {hindrance}"))
+                self._deliver(RequestFailure(record.first.id, f"{loss.cause}, and {hindrance}"))
                 continue
-            record.queued, record.channel = self._next_request(record, keeps_pin), None
+            record.queued, record.channel = self._next_request(record, loss.keeps_pins), None
             record.before, record.repeated_bytes = record.latest, record.embedded_bytes
-            if record.crashes >= QUARANTINE_CRASHES or (loses_isolated and is_crash):
-                self._quarantine[record] = None
-            else:
-                again.append(record)
-        if self._quarantine and (isolated is None or loses_isolated):
-            again.append(next(iter(self._quarantine)))
-        self._start(again)
+            record.is_quarantined |= record.crashes >= QUARANTINE_CRASHES or (loss.has_suspect and loss.is_crash)
+            self._live[record.queued.id] = record
+            (suspects if record.is_quarantined else again).append(record.queued)
+        if again:
+            self._scheduler.resubmit(again)
+        if suspects:
+            self._scheduler.enter_quarantine(suspects)
 
     def acknowledge(self, request_id: int, taken_tokens: int, held_tokens: int) -> None:
         record = self._by_request[request_id]
@@ -143,23 +158,15 @@ class RetryTracker:
         if (record := self._by_request.pop(release.request_id, None)) is None:
             return release
         self._live.pop(record.queued.id, None)
-        self._leave_quarantine(record)
         if not record.losses:
             return release
         reply = release.reply[record.queued.request.replied_tokens :]
         return Release(record.queued.id, release.keep_tokens, reply, release.is_shifted)
 
     def _leave_quarantine(self, record: _Record) -> None:
-        if record in self._quarantine:
-            was_running = record is next(iter(self._quarantine))
-            del self._quarantine[record]
-            if was_running and self._quarantine:
-                self._start([next(iter(self._quarantine))])
-
-    def _start(self, records: list[_Record]) -> None:
-        self._live.update((record.queued.id, record) for record in records)
-        if records:
-            self._resubmit([record.queued for record in records])
+        if record.is_quarantined:
+            record.is_quarantined = False
+            self._scheduler.leave_quarantine(record.queued.id)
 
     def _hindrance(self, record: _Record) -> str:
         if record.crashes >= MAX_CRASHES or record.losses >= MAX_LOSSES:

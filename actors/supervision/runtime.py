@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from warmslot.actors.supervision.host import RAY_DIED, RayHost
 from warmslot.actors.supervision.hosting import for_nodes
 from warmslot.actors.supervision.request_runner import RequestRunner, SharedIds
-from warmslot.actors.supervision.retries import DeviceChannel
+from warmslot.actors.supervision.retries import DeviceChannel, Loss
 from warmslot.cache.disk.slot_files import SlotFile
 from warmslot.cache.disk.store import prepare_folder
 from warmslot.cache.hashes import adapted, unpack
@@ -225,28 +225,24 @@ class Runtime(RequestRunner):
 
     def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool = True) -> None:
         """Handles work that the scheduler has forgotten. None stands for all of it."""
+        loss = Loss(cause, work_ids is not None, keeps_pins, has_suspect=self.supervisor.quarantine.lose(work_ids))
         for front_end in self.supervisor.front_ends:
-            front_end.lose(work_ids, cause, keeps_pins)
+            front_end.lose(work_ids, loss)
         if not self._streams and not self._slot_actions:
             return
-        is_all = work_ids is None
         work_ids = [work.id for work in self._open_work()] if work_ids is None else work_ids
         for action_id in self._slot_actions.keys() & work_ids:
             self.receive(RequestFailure(action_id, cause))
         if not self._failure.done():
-            self._attempts.lose(work_ids, cause, is_crash=not is_all, keeps_pin=keeps_pins)
+            self._attempts.lose(work_ids, loss)
 
     def fail_overdue(self) -> None:
-        """Fails the work that has nowhere to go. Each failure may let the next request out of quarantine."""
+        """Fails the work that has nowhere to go."""
         for front_end in self.supervisor.front_ends:
             front_end.fail_overdue()
-        while losses := [
-            RequestFailure(work.id, cause, is_unavailable=True)
-            for work in self._open_work()
-            if (cause := self.supervisor.hindrance(work.slot_id))
-        ]:
-            for loss in losses:
-                self.receive(loss)
+        for work in self._open_work():
+            if cause := self.supervisor.hindrance(work.slot_id):
+                self.receive(RequestFailure(work.id, cause, is_unavailable=True))
 
     def fail(self, cause: str) -> None:
         self._end_service(cause)

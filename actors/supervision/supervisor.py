@@ -19,6 +19,7 @@ from warmslot.actors.supervision.calls import DEATHS
 from warmslot.actors.supervision.host import RayHost
 from warmslot.actors.supervision.hosting import hub_token, may_download
 from warmslot.actors.supervision.liveness import Heartbeat
+from warmslot.actors.supervision.quarantine import Quarantine
 from warmslot.actors.supervision.replica import Listener, OtherFrontEnd, Replica
 from warmslot.actors.supervision.resources import ReplicaResources, Resources, choose_resources
 from warmslot.actors.supervision.scheduler_calls import SCHEDULER_DIED, SchedulerCalls, log_placements
@@ -68,6 +69,7 @@ class Supervisor:
         self.actors, self.may_download = ActorPool(driver, settings, listener.fail), may_download(settings)
         self.replicas: list[Replica] = []
         self.front_ends: set[OtherFrontEnd] = set()
+        self.quarantine = Quarantine(self.resubmit)
         self._driver, self.listener, self._cluster = driver, listener, settings.cluster
         self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
         self._lone_device_config: DeviceConfig | None = None
@@ -134,9 +136,16 @@ class Supervisor:
     def resubmit(self, queued_requests: list[QueuedRequest]) -> None:
         self.calls.post(Resubmission(queued_requests))
 
+    def enter_quarantine(self, queued_requests: list[QueuedRequest]) -> None:
+        self.quarantine.enter(queued_requests)
+
+    def leave_quarantine(self, attempt_id: int) -> None:
+        self.quarantine.leave([attempt_id])
+
     def release(self, releases: list[Release]) -> None:
         """Posts the releases before it returns, so they reach the scheduler ahead of any later request."""
         self.calls.post(*releases)
+        self.quarantine.leave(release.request_id for release in releases)
 
     async def drain(self) -> None:
         """A replica's failure is raised once the others have finished."""

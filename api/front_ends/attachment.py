@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Sequence
 
+from warmslot.actors.supervision.retries import Loss
 from warmslot.actors.transport.token_server import Credentials
 from warmslot.api.app_state import AppState
 from warmslot.api.front_ends.calls import FrontEndCalls
@@ -31,6 +32,10 @@ class Attachment:
         self._pins.update((queued.id, queued.slot_id) for queued in queued_requests)
         self._supervisor.resubmit(queued_requests)
 
+    def enter_quarantine(self, queued_requests: list[QueuedRequest]) -> None:
+        self._pins.update((queued.id, queued.slot_id) for queued in queued_requests)
+        self._supervisor.enter_quarantine(queued_requests)
+
     def release(self, releases: list[Release]) -> None:
         for release in releases:
             self._pins.pop(release.request_id, None)
@@ -46,11 +51,11 @@ class Attachment:
     async def expect_device(self, replica: int) -> Credentials:
         return await self._link.ask(FrontEndCalls.expect_device, self.key, replica, self.lost_devices)
 
-    def lose(self, work_ids: Sequence[int] | None, cause: str, keeps_pins: bool) -> None:
+    def lose(self, work_ids: Sequence[int] | None, loss: Loss) -> None:
         own = list(self._pins if work_ids is None else self._pins.keys() & work_ids)
         for request_id in own:
             del self._pins[request_id]
-        self._link.tell(FrontEndCalls.lose, self.key, own, cause, work_ids is not None, keeps_pins, self.lost_devices)
+        self._link.tell(FrontEndCalls.lose, self.key, own, loss, self.lost_devices)
 
     def fail_overdue(self) -> None:
         causes = {request_id: self._supervisor.hindrance(pin) for request_id, pin in self._pins.items()}

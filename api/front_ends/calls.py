@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from warmslot.actors.supervision.retries import Loss
 from warmslot.actors.transport.token_server import Credentials
 from warmslot.api.http.errors import ApiError
 from warmslot.api.http.forwarding import Action, ForwardedRequest, Notes
@@ -62,15 +63,7 @@ class FrontEndCalls(Protocol):
     def expect_device(self, key: int, replica: int, lost_devices: Sequence[int]) -> Awaitable[Credentials]: ...
     def fail_requests(self, key: int, failures: Sequence[RequestFailure]) -> None: ...
     def close_model(self, key: int, cause: str) -> None: ...
-    def lose(
-        self,
-        key: int,
-        request_ids: Sequence[int],
-        cause: str,
-        is_crash: bool,
-        keeps_pins: bool,
-        lost_devices: Sequence[int],
-    ) -> None: ...
+    def lose(self, key: int, request_ids: Sequence[int], loss: Loss, lost_devices: Sequence[int]) -> None: ...
 
     def has_stream(self, key: StreamKey) -> Awaitable[bool]: ...
     def streams_of(self, tenant: bytes) -> Awaitable[list[dict[str, Any]]]: ...

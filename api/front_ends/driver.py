@@ -106,6 +106,12 @@ class DriverCalls:
     def resubmit(self, key: int, queued_requests: list[QueuedRequest]) -> None:
         self._attachment(key).resubmit(queued_requests)
 
+    def enter_quarantine(self, key: int, queued_requests: list[QueuedRequest]) -> None:
+        self._attachment(key).enter_quarantine(queued_requests)
+
+    def leave_quarantine(self, key: int, attempt_id: int) -> None:
+        self._app(key).runtime.supervisor.leave_quarantine(attempt_id)
+
     def release(self, key: int, releases: list[Release]) -> None:
         self._attachment(key).release(releases)
 

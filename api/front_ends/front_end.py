@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from warmslot.actors.supervision.request_runner import SharedIds
+from warmslot.actors.supervision.retries import Loss
 from warmslot.actors.transport.token_server import Credentials, TokenSocketServer, listen_for_devices
 from warmslot.api.front_ends.calls import Start, Welcome
 from warmslot.api.front_ends.driver import DriverCalls
@@ -149,18 +150,10 @@ class FrontEndService:
     def close_model(self, key: int, cause: str) -> None:
         self._models.close(key, cause)
 
-    def lose(
-        self,
-        key: int,
-        request_ids: Sequence[int],
-        cause: str,
-        is_crash: bool,
-        keeps_pins: bool,
-        lost_devices: Sequence[int],
-    ) -> None:
+    def lose(self, key: int, request_ids: Sequence[int], loss: Loss, lost_devices: Sequence[int]) -> None:
         if runner := self._models.runners.get(key):
             runner.lost_by_replica = lost_devices
-            runner.lose(request_ids, cause, is_crash, keeps_pins)
+            runner.lose(request_ids, loss)
 
     async def has_stream(self, key: StreamKey) -> bool:
         return bool(self._streams.find(key))

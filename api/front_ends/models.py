@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from warmslot.actors.supervision.request_runner import RequestRunner
+from warmslot.actors.supervision.retries import Loss
 from warmslot.actors.transport.token_server import Credentials, TokenSocketServer
 from warmslot.actors.transport.token_socket import FrontEnd
 from warmslot.api.app_state import AppState
@@ -52,11 +53,17 @@ class RemoteRunner(RequestRunner):
     def resubmit(self, queued_requests: list[QueuedRequest]) -> None:
         self._link.tell(DriverCalls.resubmit, self._key, queued_requests)
 
+    def enter_quarantine(self, queued_requests: list[QueuedRequest]) -> None:
+        self._link.tell(DriverCalls.enter_quarantine, self._key, queued_requests)
+
+    def leave_quarantine(self, attempt_id: int) -> None:
+        self._link.tell(DriverCalls.leave_quarantine, self._key, attempt_id)
+
     def release(self, releases: list[Release]) -> None:
         self._link.tell(DriverCalls.release, self._key, releases)
 
-    def lose(self, request_ids: Sequence[int], cause: str, is_crash: bool, keeps_pins: bool) -> None:
-        self._attempts.lose(request_ids, cause, is_crash=is_crash, keeps_pin=keeps_pins)
+    def lose(self, request_ids: Sequence[int], loss: Loss) -> None:
+        self._attempts.lose(request_ids, loss)
 
     def expect_device(self, replica: int, server: TokenSocketServer) -> Credentials:
         self._disconnect(replica)
