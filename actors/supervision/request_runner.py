@@ -27,13 +27,16 @@ _IMPORTED_AT_S = time.monotonic()
 class SharedIds:
     """Makes the ids of one of several front ends. A device takes the request with the lower id for the older one."""
 
-    def __init__(self, number: int, origin_s: float = _IMPORTED_AT_S) -> None:
-        """`origin_s` is the time on this machine at which the driver's `elapsed_s` was 0."""
-        self._number, self._origin_s, self._tick = number, origin_s, 0
+    def __init__(self, number: int) -> None:
+        self._number, self._origin_s, self._tick = number, _IMPORTED_AT_S, 0
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._origin_s
+
+    def set_clock(self, elapsed_s: float) -> None:
+        """A front end takes the driver's `elapsed_s` before it makes an id."""
+        self._origin_s = time.monotonic() - elapsed_s
 
     def __call__(self) -> int:
         self._tick = max(self._tick + 1, int(self.elapsed_s * _TICKS_PER_S))

@@ -28,7 +28,6 @@ class Start(NamedTuple):
 class Welcome(NamedTuple):
     settings: Settings
     number: int
-    elapsed_s: float  # on the driver's clock for request ids
     token_host: str  # the address at which devices can reach the front end
 
 

@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any, TypeVar
 
 from warmslot.actors.supervision.hosting import for_nodes, hub_token
+from warmslot.actors.supervision.request_runner import SharedIds
 from warmslot.api.app_state import AppState
 from warmslot.api.front_ends.attachment import Attachment
 from warmslot.api.front_ends.calls import FrontEndCalls, Lease, ModelFacts
@@ -116,6 +117,10 @@ class DriverCalls:
         self._attachment(key).release(releases)
 
     # What all front ends share.
+
+    async def elapsed_s(self) -> float:
+        """Reads the clock from which the ids of requests and the numbers of streams are made."""
+        return SharedIds(0).elapsed_s
 
     async def settle(self) -> None:
         """Answers once all earlier calls have had their effect."""

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -111,7 +110,7 @@ class FrontEndService:
         settings, link = welcome.settings, self.link
         logging.root.addHandler(LogToDriver(link))
         start_logging(settings.verbose)
-        ids = SharedIds(welcome.number, time.monotonic() - welcome.elapsed_s)
+        ids = SharedIds(welcome.number)
         self._models, self._streams = (
             RemoteModels(link, settings, ids),
             SharedStreams(link, settings.http.timeout_s, ids),
@@ -120,7 +119,7 @@ class FrontEndService:
         port = settings.cluster.token_port and settings.cluster.token_port + welcome.number
         self._token_server = TokenSocketServer(listen_for_devices(welcome.token_host, port))
         self.timeout_s = 0 if self._listeners else settings.hardware.device_timeout_s
-        return self._open()
+        return self._open(ids)
 
     async def drain(self) -> None:
         await self._site.drain()
@@ -174,7 +173,8 @@ class FrontEndService:
     def respond(self, exchange: int, action: Action, arguments: tuple[Any, ...]) -> Awaitable[None]:
         return self._site.respond(exchange, action, arguments)
 
-    async def _open(self) -> list[str]:
+    async def _open(self, ids: SharedIds) -> list[str]:
+        ids.set_clock(await self.link.ask(DriverCalls.elapsed_s))
         if (key := await self.link.ask(DriverCalls.only_model)) is not None:
             await self._models.opened(key)
         favour_the_event_loop()

@@ -6,7 +6,6 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-from warmslot.actors.supervision.request_runner import SharedIds
 from warmslot.api.app_state import AppState, SharedState
 from warmslot.api.front_ends.calls import PROCESS_MODULE, FrontEndCalls, Start, Welcome
 from warmslot.api.front_ends.driver import DriverCalls, ask_each
@@ -50,7 +49,7 @@ class FrontEndPool:
     ) -> None:
         """Front ends on this machine share the listeners, so no client is refused while one is down."""
         self._models, self._running, self._site, self._listeners = models, state.front_ends, site, listeners
-        self._settings, self._clock, wanted = models.settings, SharedIds(0), models.settings.http.front_ends
+        self._settings, wanted = models.settings, models.settings.http.front_ends
         self._nodes = [""] * wanted if isinstance(wanted, int) else list(wanted)
         self._tasks: list[asyncio.Task[None]] = []
         self._is_closing = False
@@ -83,7 +82,7 @@ class FrontEndPool:
                     self._running.add(front_end)
                     watching = asyncio.create_task(self._watch(front_end.link))
                     try:
-                        welcome = Welcome(self._settings, number, self._clock.elapsed_s, token_host)
+                        welcome = Welcome(self._settings, number, token_host)
                         urls = await front_end.link.ask(FrontEndCalls.start, welcome)
                         if first_start.done():
                             log.info("%s is ready", name)

@@ -1,6 +1,7 @@
 """A lost front end costs only its own clients a retry, and a lost actor or rank costs no client anything."""
 
 import signal
+import time
 from itertools import islice
 
 import psutil
@@ -54,6 +55,20 @@ def test_a_lost_front_end_is_replaced_and_its_retries_are_hits(server, expected,
     assert [each.json("/completion", LONG | {"n_predict": 5})["tokens"] for each in lines_to(server)] == [
         expected[:5]
     ] * 2
+
+
+def test_a_stream_replaces_an_older_one_through_a_front_end_that_was_slow_to_start(server, lines_to):
+    (prompt, doomed), logged = front_ends(server.process.pid), len(server.log)
+    doomed.kill()
+    (slow,) = wait_until(lambda: set(front_ends(server.process.pid)) - {prompt, doomed})
+    slow.suspend()
+    time.sleep(3)
+    slow.resume()
+    wait_for_log(server, "is ready", logged)
+    lines, body = {each.process: each for each in lines_to(server)}, LONG | {"n_predict": 1, "stream": True}
+    for process in prompt, slow:
+        lines[process].open("POST", "/completion", body, {"X-Conversation-Id": "chat"}).read()
+    assert len(server.json("/v1/streams/lookup", {"conversation_ids": ["chat"]})) == 1
 
 
 @pytest.mark.parametrize("victim", ["parallel.worker", "ray::SchedulerActor", "ray::SlotActor"])
