@@ -48,6 +48,10 @@ class RayHost:
 
         await self.driver.ask(lambda: remove_placement_group(self._groups.pop((resources, number))))
 
+    async def release_groups(self) -> None:
+        for resources, number in list(self._groups):
+            await self.release_group(resources, number)
+
     async def close(self) -> None:
         """Ends every actor, and returns when all the processes of a private Ray have gone."""
         if self.loss:

@@ -83,9 +83,9 @@ class Runtime(RequestRunner):
     settings: DeviceSettings  # with the device chosen
     cache_info: KvCacheInfo
 
-    def __init__(self, host: RayHost) -> None:
+    def __init__(self, host: RayHost, owns_host: bool) -> None:
         super().__init__(SharedIds(0) if host.settings.http.has_front_ends else itertools.count().__next__)
-        self.host = host
+        self.host, self._owns_host = host, owns_host
         self._slot_actions: dict[int, tuple[SlotAction, asyncio.Future[ActionResult | RequestFailure]]] = {}
         self._saves_on_close = False
         self._closing: asyncio.Task[None] | None = None
@@ -98,18 +98,18 @@ class Runtime(RequestRunner):
         settings: Settings,
         vocabulary: Vocabulary | None = None,
         loads_early: bool = False,
-        shared_host: RayHost | None = None,
+        running_host: RayHost | None = None,
     ) -> Self:
         """Returns when the actors are ready, or else leaves nothing behind.
 
         A lone replica needs its limits, and others find their own. Requests with a grammar or a budget for reasoning
-        need the vocabulary. Without a `shared_host` it starts or joins a Ray, and with `loads_early` a lone replica on
+        need the vocabulary. Without a `running_host` it starts or joins a Ray, and with `loads_early` a lone replica on
         the CPU loads meanwhile.
         """
-        runtime = cls(host := shared_host or RayHost(settings))
+        runtime = cls(host := running_host or RayHost(settings), owns_host=not running_host)
         try:
             disk_bytes = await asyncio.to_thread(prepare_folder, settings.disk) if settings.disk.folder else 0
-            if loads_early and not shared_host and limits and EarlyLoad.suits(settings):
+            if loads_early and not running_host and limits and EarlyLoad.suits(settings):
                 host.driver.begin_early(EarlyLoad(weights, limits, settings.for_device(), settings.verbose).start)
             supervisor = await runtime._start_supervisor(settings, vocabulary)
             if limits:
@@ -273,7 +273,7 @@ class Runtime(RequestRunner):
 
             return Supervisor(self.host, for_nodes(settings), vocabulary, self)
 
-        if not self.host.is_shared:
+        if self._owns_host:
             await self.host.start()
         assert self.host.loss
         self.host.loss.add_done_callback(self._lose_ray)
@@ -305,11 +305,13 @@ class Runtime(RequestRunner):
             await self._end_actors()
 
     async def _end_actors(self) -> None:
-        if not self.host.is_shared:
+        if self._owns_host:
             await self.host.close()
         elif (loss := self.host.loss) and loss.remove_done_callback(self._lose_ray) and hasattr(self, "supervisor"):
             with suppress(StartupError):  # Ray does not answer
                 await self.supervisor.actors.kill_all()
+                if not self.host.is_shared:  # the next load may choose other resources
+                    await self.host.release_groups()
 
     async def _drain(self) -> None:
         """Slots are still supervised, so one that dies now costs its own saves alone."""

@@ -142,8 +142,8 @@ class FrontEndPool:
     async def _on_node(self, link: Link, name: str) -> AsyncIterator[str]:
         from warmslot.actors.front_end import run_on_node
 
-        if not (host := self._models.host):
-            raise StartupError("the server is not on its cluster at the moment")
+        host = self._models.host
+        assert host
         credentials, revoke = host.token_server.issue(link)
         try:
             async with run_on_node(host.driver, name, PROCESS_MODULE, Start(credentials), link.close) as address:

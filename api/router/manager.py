@@ -41,7 +41,7 @@ class ModelManager:
         self._read_listings = read_listings or (
             lambda: [ModelListing((*settings.status.aliases, settings.source.given_name)[0], settings)]
         )
-        self._host: RayHost | None = None
+        self.host: RayHost | None = None  # if a router or front ends on nodes need a Ray that outlasts each model
         self._room = RoomMaker(lambda: list(self.models), settings.router.models_max, self.until)
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -55,18 +55,14 @@ class ModelManager:
     def apps(self) -> list[AppState]:
         return [each.app for each in self.models if each.app]
 
-    @property
-    def host(self) -> RayHost | None:
-        """The Ray that the server is on now. Without a router, it has none while its model is being loaded anew."""
-        return self._host or next((app.runtime.host for app in self.apps), None)
-
     async def start(self) -> None:
         """Loads the only model, or starts a router's Ray and begins to load the models that its presets ask for."""
-        if self.is_router:
-            host = self._host = RayHost(self.settings, is_shared=True)
+        if self.is_router or not isinstance(self.settings.http.front_ends, int):
+            host = self.host = RayHost(self.settings, is_shared=self.is_router)
             await host.start()
             assert host.loss
             host.loss.add_done_callback(lambda _: self._fail(RAY_DIED))
+        if self.is_router:
             log.info("routing among %d models: %s", len(self.models), self._names())
             for served in self.models:
                 if served.listing.loads_on_startup:
@@ -88,8 +84,8 @@ class ModelManager:
         try:
             await asyncio.gather(*(served.close() for served in self.models))
         finally:
-            if self._host:
-                await self._host.close()
+            if self.host:
+                await self.host.close()
 
     def find(self, name: str) -> ServedModel:
         """Finds a model by its name or an alias."""
@@ -180,7 +176,7 @@ class ModelManager:
                 if self.is_router:
                     log.info("loading %s", served.name)
                 await served.open()
-            await self._room.start(served, self._host, lambda: bool(served.waiting) or served in self._ordered)
+            await self._room.start(served, self.host, lambda: bool(served.waiting) or served in self._ordered)
         except Exception as error:
             served.failure = str(error) if isinstance(error, WarmslotError) else f"internal error: {error!r}"
             if self.is_router or self.is_ready:

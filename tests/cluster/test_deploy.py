@@ -15,7 +15,8 @@ import yaml
 
 from tests.cluster.ray_nodes import ROOT, Cluster, free_port
 from tests.cluster.timers import next_wake_up_s
-from tests.http.wire import post, response
+from tests.front_ends.support import front_ends
+from tests.http.wire import post, response, wait_for_log
 from tests.router.test_servers import check_swapping
 from tests.server import Server, wait_until
 from tests.tiny_models import write_tiny_model
@@ -174,6 +175,21 @@ def test_a_routers_models_share_the_gpus_and_wake_warm(cluster, model, tmp_path)
         assert len(cluster.worker.processes("ray::Device")) == 4
         server.json("/models/unload", {"model": "plain"})
         wait_until(lambda: len(cluster.worker.processes("ray::Device")) == 2)
+    wait_until(lambda: not cluster.actors())
+
+
+def test_a_front_end_on_a_node_outlives_a_model_that_is_lost_in_its_sleep(cluster, model):
+    flags = "-m", model, "--ray-address", cluster.address, "--front-ends", "127.0.0.1", "--sleep-idle-seconds", 1
+    with Server(*flags, "--device", "cpu", *SMALL, env=cluster.variables) as server:
+        expected = server.json("/completion", body := LONG | {"n_predict": 5})["tokens"]
+        (front_end,) = [each for node in (cluster.head, cluster.worker) for each in front_ends(node.process.pid)]
+        wait_until(lambda: server.json("/props")["is_sleeping"])
+        logged = len(server.log)
+        next(each for each in cluster.actors() if each.name().startswith("ray::Device")).kill()
+        wait_for_log(server, "starting another", logged)
+        assert server.json("/completion", body)["tokens"] == expected
+        assert "loaded anew" in "".join(server.log) and front_end.is_running()
+    assert server.process.returncode == 0 and "Traceback" not in "".join(server.log)
     wait_until(lambda: not cluster.actors())
 
 
