@@ -56,5 +56,7 @@ def may_download(settings: Settings) -> bool:
 
 
 def hub_token(settings: Settings) -> str:
-    """Returns the token that this server was given. Without one, each node uses its own variable or saved login."""
+    """Returns this server's token, if others may download. Without one, a node uses its own variable or saved login."""
+    if not may_download(settings):
+        return ""
     return next(filter(None, (settings.source.hf_token, *map(os.environ.get, TOKEN_VARIABLES))), "")

@@ -71,7 +71,7 @@ class Supervisor:
         self.front_ends: set[OtherFrontEnd] = set()
         self.quarantine = Quarantine(self.resubmit)
         self._driver, self.listener, self._cluster = driver, listener, settings.cluster
-        self._hf_token = hub_token(settings) if self.may_download else ""  # for the devices alone
+        self._hf_token = hub_token(settings)  # for the devices alone
         self._lone_device_config: DeviceConfig | None = None
         self._context_tokens = 0  # the first replica's context, which the others must match; 0 until it is known
         self._cache_info: KvCacheInfo | None = None  # what the first replica to load has reported

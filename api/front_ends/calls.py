@@ -26,7 +26,7 @@ class Start(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    settings: Settings
+    settings: Settings  # without the hub's token, which comes with a model that may have to be downloaded
     number: int
     token_host: str  # the address at which devices can reach the front end
 

@@ -87,8 +87,8 @@ class DriverCalls:
 
     async def describe(self, key: int) -> ModelFacts:
         app = self._app(key)
-        own = {"hf_token": hub_token(app.settings)} if app.settings.cluster.ray_address else {"offline": True}
-        settings, model = for_nodes(app.settings).updated(**own), app.model
+        offline = app.settings.source.offline or not app.settings.cluster.ray_address
+        settings, model = for_nodes(app.settings).updated(hf_token=hub_token(app.settings), offline=offline), app.model
         identity = app.runtime.cache_info.identity
         return ModelFacts(settings, model.weights.spec, model.template.source, app.limits, identity, model.name)
 

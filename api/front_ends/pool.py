@@ -82,7 +82,7 @@ class FrontEndPool:
                     self._running.add(front_end)
                     watching = asyncio.create_task(self._watch(front_end.link))
                     try:
-                        welcome = Welcome(self._settings, number, token_host)
+                        welcome = Welcome(self._settings.updated(hf_token=""), number, token_host)
                         urls = await front_end.link.ask(FrontEndCalls.start, welcome)
                         if first_start.done():
                             log.info("%s is ready", name)

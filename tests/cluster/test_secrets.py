@@ -1,4 +1,4 @@
-"""API keys reach no actor, and the hub's token only a device that may have to download."""
+"""API keys reach no actor, and the hub's token only a process that may have to download."""
 
 import os
 import secrets
@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.cluster.ray_nodes import Cluster
+from tests.front_ends.support import front_ends
 from tests.models.mock_hub import MockHub
 from tests.server import Server
 from tests.tiny_models import write_tiny_model
@@ -91,6 +92,15 @@ def test_on_a_cluster_only_the_device_gets_the_token_and_downloads_a_gated_model
             assert list(worker.home.rglob("model.safetensors"))
             search()
             assert found == {"ray::Device": {TOKEN}, "ray::Slot": set(), "ray::Scheduler": set()}
+
+
+def test_a_front_end_that_downloads_nothing_gets_the_keys_but_not_the_token(tmp_path):
+    with closing(Cluster(takes_jobs=False)) as cluster:
+        nodes = cluster.head.wait(), cluster.add_node(gpus=0).wait()
+        flags = "--api-key", KEY, "--hf-token", TOKEN, "--ray-address", cluster.address, "--front-ends", "127.0.0.1"
+        with Server("-m", write_tiny_model(tmp_path), *flags, *SMALL, env=cluster.variables) as server:
+            assert_serves(server)
+            assert [secrets_in(each) for node in nodes for each in front_ends(node.process.pid)] == [{KEY}]
 
 
 @pytest.mark.parametrize(
