@@ -28,7 +28,9 @@ class ForwardedRequest(NamedTuple):
 
     @classmethod
     async def of(cls, ctx: RequestContext) -> "ForwardedRequest":
-        request, body = ctx.http_request, await ctx.connection.read(MAX_BODY_BYTES)
+        """Reads the body only of a POST. No other handler takes one, and some of them need no key."""
+        request = ctx.http_request
+        body = await ctx.connection.read(MAX_BODY_BYTES) if request.method == "POST" else bytearray()
         parts = request.method, request.path, MultiDict(request.query), dict(request.match_info)
         return cls(ctx.route, *parts, {}, body, ctx.api_key)
 

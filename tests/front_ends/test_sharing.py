@@ -127,6 +127,11 @@ def test_the_routes_that_the_driver_answers(lines):
     assert b"model_status" in first.open("GET", "/models/sse").readline()
 
 
+def test_a_route_that_takes_no_body_does_not_wait_for_one(lines):
+    lines[0].connection.sock.settimeout(20)
+    assert lines[0].call("/health", headers={"Content-Length": str(2**20)})[0] == 200
+
+
 def test_a_router_loads_swaps_and_unloads_for_any_front_end(model, tmp_path, lines_to):
     for name in "ab":
         (tmp_path / name).symlink_to(model)
