@@ -25,6 +25,7 @@ from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, split_layers
+from warmslot.loading.parallel.processes import RankProcess
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 
 pytestmark = pytest.mark.slow
@@ -101,6 +102,19 @@ def test_a_frozen_rank_silences_the_device_and_a_dead_one_loses_it(tmp_path, mod
         with pytest.raises(DeviceLostError, match="rank has died"):
             rig.engine.check()
     assert not worker.is_running()
+
+
+def test_a_rank_that_dies_once_it_has_loaded_fails_the_start(tmp_path, monkeypatch):
+    def loaded_and_killed(rank, answer, timeout_s):
+        numerics = loaded(rank, answer, timeout_s)
+        rank._process.kill()
+        rank._process.wait()
+        return numerics
+
+    loaded = RankProcess.loaded
+    monkeypatch.setattr(RankProcess, "loaded", loaded_and_killed)
+    with pytest.raises(DeviceLostError, match=r"rank has died$"), serving(split(write_tiny_model(tmp_path), (1, 1))):
+        pass
 
 
 def test_ranks_and_the_unsplit_model_read_each_others_pages_on_disk(tmp_path, caplog):

@@ -39,7 +39,7 @@ _ANY_DRAW = SamplerInput()
 
 
 class Call(NamedTuple):
-    method: str  # of the rank's runner, or "ping"
+    method: str  # of the rank's runner, or "load", "join" or "ping"
     arguments: tuple[Any, ...] = ()
     runner: int = 0  # 1 for an assistant
 
@@ -170,6 +170,8 @@ class Ranks:
             if error := next((answer for answer in answers if isinstance(answer, StartupError)), None):
                 raise error
             self.numerics: list[str] = list(dict.fromkeys([*answers, self.last.numerics]))
+            for other in self.others:  # one may have died since it loaded, and nothing can end a wait to join it
+                other.loaded(other.ask("join"), timeout_s)
             own.join()
             shutil.rmtree(folder, ignore_errors=True)  # it goes now, in case this process is killed
             self.close = cleanup.pop_all().close

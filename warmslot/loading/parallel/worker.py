@@ -36,6 +36,8 @@ def serve(parent: Connection, calls: SimpleQueue[Call]) -> None:
         parent.send(error)
         threading.Event().wait()
     parent.send(runners[0].numerics)
+    calls.get()  # the call to join, which comes once all ranks have loaded
+    parent.send(None)
     load.join()
     in_flight = dict.fromkeys(runners, 0)
 
