@@ -138,8 +138,7 @@ class RemoteModels:
         facts = await self._link.ask(DriverCalls.describe, key)
         try:
             model = await asyncio.to_thread(_open_quietly, facts)
-            runner = self.runners[key] = RemoteRunner(self._link, key, facts, self._new_request_id)
-            runner.lost_by_replica = await self._link.ask(DriverCalls.connect_devices, key)
+            runner = await self._connect(key, facts)
         except StartupError as error:
             raise UnavailableError(f"a front end cannot serve {facts.name}: {error}") from error
         app = AppState(facts.settings, model, facts.limits, runner, RemoteState(self._link, key, self._settings))
@@ -147,6 +146,15 @@ class RemoteModels:
             self.apps[key] = app
         release_garbage()
         return app
+
+    async def _connect(self, key: int, facts: ModelFacts) -> RemoteRunner:
+        runner = self.runners[key] = RemoteRunner(self._link, key, facts, self._new_request_id)
+        try:
+            runner.lost_by_replica = await self._link.ask(DriverCalls.connect_devices, key)
+        except Exception as error:  # its watchers would report the devices that never connected as lost
+            self.close(key, str(error))
+            raise
+        return runner
 
 
 def _open_quietly(facts: ModelFacts) -> Model:
