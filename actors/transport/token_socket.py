@@ -119,7 +119,7 @@ class DeviceEnd:
         self._poll = select.poll()
         self._poll.register(self._wake_reader, select.POLLIN)
         self._poll.register(connection, select.POLLIN)
-        self._send_at, self._requests = 0.0, 0
+        self._send_at, self._requests, self._long_step_s = 0.0, 0, 0
         self._unsent_tokens = 0  # no request has more tokens than this in the backlog
         self.gathered_tokens = GATHERED_TOKENS  # caps `_unsent_tokens`, so receipts come before a request stalls
 
@@ -129,7 +129,12 @@ class DeviceEnd:
             if earlier := self._by_number.get(number):
                 with suppress(OSError):
                     earlier.socket.shutdown(socket.SHUT_RDWR)
-            self._by_number[number] = self._by_descriptor[connection.fileno()] = _Line(connection)
+            line = _Line(connection)
+            if self._long_step_s:  # the step thread is in that step, so it cannot send this
+                line.add_frame(Frame.BUSY, self._long_step_s)
+                with suppress(OSError):  # the next `exchange` finds it too
+                    line.flush(is_due=True)
+            self._by_number[number] = self._by_descriptor[connection.fileno()] = line
             self._poll.register(connection, select.POLLIN)
         self.wake()
 
@@ -152,7 +157,9 @@ class DeviceEnd:
 
     def announce_long_step(self, seconds: int) -> None:
         """Says at once that the step loop may be silent for so much longer than usual, until it announces 0."""
-        for line in list(self._by_descriptor.values()):
+        with self._changing:
+            self._long_step_s, lines = seconds, list(self._by_descriptor.values())
+        for line in lines:
             line.add_frame(Frame.BUSY, seconds)
             with suppress(ConnectionError):  # the next `exchange` raises it
                 self._flush(line, is_due=True)

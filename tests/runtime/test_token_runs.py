@@ -20,7 +20,7 @@ class Reader:
         self.socket.setblocking(False)
         self.device_side.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         self.by_request, self.longest_run = defaultdict(list), 0
-        self._protocol = FrontEnd(self._hear)
+        self.protocol = FrontEnd(self._hear)
 
     def _hear(self, news, _):
         each = news.outputs() if isinstance(news, TokenRun) else [news]
@@ -30,7 +30,7 @@ class Reader:
     def read(self):
         with suppress(BlockingIOError):
             while True:
-                self._protocol.buffer_updated(self.socket.recv_into(self._protocol.get_buffer(0)))
+                self.protocol.buffer_updated(self.socket.recv_into(self.protocol.get_buffer(0)))
 
 
 @pytest.fixture
@@ -93,3 +93,14 @@ def test_a_lost_front_end_leaves_the_others_served(readers):
     device.queue_outputs([output(0, 5), output(1, 5)])
     drain(device, readers[:1])
     assert readers[0].by_request[0] == [output(0, 5)]
+
+
+def test_a_front_end_that_connects_during_a_long_step_hears_of_it(readers):
+    device, late = DeviceEnd(readers[0].device_side), readers[1]
+    device.announce_long_step(30)
+    device.add_front_end(1, late.device_side)
+    late.read()
+    assert late.protocol.overdue_pings == -30
+    device.announce_long_step(0)
+    late.read()
+    assert late.protocol.overdue_pings == 0
