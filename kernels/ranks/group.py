@@ -43,8 +43,11 @@ class Group:
         self._is_aborted = False
 
     @_as_device_lost()
-    def join(self, uses_nccl: bool) -> None:
-        """Waits for all other ranks, and opens every connection. After that, nobody needs the folder."""
+    def join(self, uses_nccl: bool, is_pipeline: bool = False) -> None:
+        """Waits for the other ranks and opens the connections. Once the last rank has, nobody needs the folder.
+
+        A pipeline only sends and receives, and other groups never do. NCCL takes memory for each kind that it opens.
+        """
         store, place = _DISTRIBUTED.FileStore(f"{self._folder}/ranks", self.size), (self.rank, self.size)
         if uses_nccl:
             os.environ.update(NCCL_DEFAULTS | dict(os.environ))
@@ -54,12 +57,14 @@ class Group:
             options._devices = [_DISTRIBUTED.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
             self._backend = _DISTRIBUTED.ProcessGroupGloo(store, *place, options)
         rows = torch.zeros(1 + self.size, 1, device="cuda" if uses_nccl else "cpu")
-        if self.rank:
-            self.receive(rows[:1])
-        if self.rank + 1 < self.size:
-            self.send(rows[:1])
-        self.broadcast(rows[:1])
-        self.all_gather(rows[:1], rows[1:])
+        if is_pipeline:
+            if self.rank:
+                self.receive(rows[:1])
+            if self.rank + 1 < self.size:
+                self.send(rows[:1])
+        else:
+            self.broadcast(rows[:1])
+            self.all_gather(rows[:1], rows[1:])
         rows.cpu()  # which waits for a GPU
 
     @_as_device_lost()

@@ -23,6 +23,7 @@ from warmslot.cache.disk.store import DiskStore
 from warmslot.errors import StartupError
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.kv_format import KvFormat
+from warmslot.kernels.ranks.group import Group
 from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, split_layers
 from warmslot.loading.parallel.processes import RankProcess
@@ -102,6 +103,14 @@ def test_a_frozen_rank_silences_the_device_and_a_dead_one_loses_it(tmp_path, mod
         with pytest.raises(DeviceLostError, match="rank has died"):
             rig.engine.check()
     assert not worker.is_running()
+
+
+@pytest.mark.parametrize(("mode", "unused"), [("layer", ["broadcast", "all_gather"]), ("tensor", ["send", "receive"])])
+def test_a_split_opens_no_connection_that_it_does_not_use(tmp_path, monkeypatch, mode, unused):
+    for name in unused:
+        monkeypatch.delattr(Group, name)
+    with serving(split(write_tiny_model(tmp_path, intermediate_size=128), (1, 1), mode)) as rig:
+        rig.serve(make_request(prompt(1)))
 
 
 def test_a_rank_that_dies_once_it_has_loaded_fails_the_start(tmp_path, monkeypatch):

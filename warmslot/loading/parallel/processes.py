@@ -53,7 +53,8 @@ class Load(NamedTuple):
     group: Group
 
     def join(self) -> None:
-        self.group.join(uses_nccl=self.settings.hardware.device == "cuda" and not is_simulated())
+        uses_nccl = self.settings.hardware.device == "cuda" and not is_simulated()
+        self.group.join(uses_nccl, is_pipeline=self.settings.assigned.ranks[0].shards == 1)
 
 
 class RankProcess(KvStore):
