@@ -43,7 +43,7 @@ class Front:
 
     def run(self, steps, is_lost=True):
         """The running attempts, on a fresh device."""
-        rig, queued_requests = Rig(3), self.running()
+        rig, queued_requests = Rig(2), self.running()
         for slot_id, each in enumerate(queued_requests):
             rig.begin(slot_id, replace(each.request, prompt=unpack(each.prompt.packed)))
         for _ in range(steps):
@@ -134,6 +134,7 @@ def test_a_culprit_that_is_sent_again_takes_no_other_along(front_ends):
         if sum(isinstance(news, RequestFailure) for news in front.heard) == 1 and not hasattr(front, "retry"):
             front.retry = make_queued_requests([make_request(prompt(1), 30, tenant=b"poison")], Identity())
             front.attempts.open(front.retry)
+            front.submitted += front.retry
         is_poisoned = any(each.request.tenant for each in front.running())
         front.run(0 if is_poisoned else 100, is_lost=is_poisoned)
     assert sum(isinstance(news, RequestFailure) for news in front.heard) == 2
