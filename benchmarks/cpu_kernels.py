@@ -69,12 +69,14 @@ def _experts(kind: WeightType, threads: int) -> None:
 
 
 def _delta_net(threads: int) -> None:
-    """Times the DeltaNet of Qwen3.5-27B. Its state is read and written, and each cell of it takes four products."""
+    """Times the delta net of Qwen3.5-27B. Its state is read and written, and each cell of it takes four products."""
     shape = RecurrentShape(48, 16, 128, 48, 128, 4)
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
     x, out, ones = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width), np.ones(width, np.float32)
     taps, key_heads = np.ones((shape.taps, shape.channels), np.float32), tuple(head // 3 for head in range(heads))
-    op_list = [ops.DeltaNet(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)]
+    op_list = [
+        ops.LinearAttention(x, layer, taps, -ones, ones, ones, 1e-6, key_heads, out) for layer in range(shape.layers)
+    ]
     kv = KvShape.uniform(1, 1, 16, recurrent=shape)
     _report(
         "delta-net", kv.recurrent_bytes, 4 * shape.layers * width * shape.key_size, _seconds(op_list, [x], kv, threads)

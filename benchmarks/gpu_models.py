@@ -21,8 +21,8 @@ from warmslot.models.architecture import build_ops, expected_tensors, kv_shape
 from warmslot.models.drafter_graphs import completed_head, head_spec
 from warmslot.models.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     LayerSpec,
+    LinearAttentionSpec,
     MlpSpec,
     ModelSpec,
     ModelWeights,
@@ -49,7 +49,7 @@ def as_hybrid(spec: ModelSpec, period: int, key_heads: int, value_heads: int, si
     """Makes it a Qwen3.5: every `period`-th layer has attention, which rotates a quarter of each head."""
     frequencies = spec.attention[0].rope.frequencies[::4]
     spec = spec.with_attention(rope=RopeSpec(frequencies, axes=tuple(pair % 3 for pair in range(len(frequencies)))))
-    delta_net = DeltaNetSpec(key_heads, size, value_heads, size, 4)
+    delta_net = LinearAttentionSpec(key_heads, size, value_heads, size, 4)
     layers = (replace(layer, mixer=delta_net) if at % period else layer for at, layer in enumerate(spec.layers, 1))
     return replace(spec, architecture="qwen35", layers=tuple(layers))
 

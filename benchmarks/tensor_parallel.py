@@ -12,7 +12,7 @@ from warmslot.kernels import ops
 from warmslot.kernels.layouts import WeightType
 from warmslot.loading.parallel.shards import shard_of
 from warmslot.models.architecture import build_ops
-from warmslot.models.spec import DeltaNetSpec, ModelSpec
+from warmslot.models.spec import LinearAttentionSpec, ModelSpec
 
 MEMORY_SHARE, ARITHMETIC_SHARE = 0.8, 0.5  # of the data sheet's figures
 OPERATION_S = 2e-6
@@ -29,7 +29,7 @@ class Machine(NamedTuple):
 
 def _as_in_gguf(spec: ModelSpec) -> ModelSpec:
     tiled = (
-        replace(each, mixer=replace(each.mixer, is_tiled=True)) if isinstance(each.mixer, DeltaNetSpec) else each
+        replace(each, mixer=replace(each.mixer, is_tiled=True)) if isinstance(each.mixer, LinearAttentionSpec) else each
         for each in spec.layers
     )
     return replace(spec, layers=tuple(tiled))

@@ -32,7 +32,7 @@ class DraftedKv(KvShape):
 
     @property
     def has_state(self) -> bool:
-        return bool(self.recurrent.layers or self.rings) or self.drafter.has_state or bool(self.hidden_size)
+        return self.target.has_state or self.drafter.has_state or bool(self.hidden_size)
 
     @property
     def token_bytes(self) -> int:

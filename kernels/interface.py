@@ -149,7 +149,8 @@ class KvStore(ABC):
         """Returns the state's blob, which has the same format on every backend.
 
         For each recurrent layer, in little-endian f32: the convolution's last inputs as [token][channel], oldest first,
-        and S as [value head][key channel][value channel]. Then, for each ring, the `KvBlob` of the tokens it keeps.
+        and S as [value head][key channel][value channel]. Then the rows of the history, oldest first, with zeros for
+        those before the sequence's start. Then, for each ring, the `KvBlob` of the tokens it keeps.
         """
         raise NotImplementedError
 

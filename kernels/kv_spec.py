@@ -12,7 +12,7 @@ from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 
 @dataclass(frozen=True)
 class RecurrentShape:
-    """The sizes of a model's gated delta-net layers, which are all alike."""
+    """The sizes of a model's layers of linear attention, which are all alike."""
 
     layers: int = 0
     key_heads: int = 0
@@ -20,6 +20,7 @@ class RecurrentShape:
     value_heads: int = 0
     value_size: int = 0
     taps: int = 1  # the length of the convolution
+    is_mamba: bool = False  # the layers follow Mamba-2's rule, and not the gated delta rule
 
     @property
     def channels(self) -> int:
@@ -27,12 +28,33 @@ class RecurrentShape:
 
     @property
     def input_floats(self) -> int:
-        """The width of `DeltaNet.x`."""
-        return self.channels + self.value_heads * (self.value_size + 2)
+        """The width of `LinearAttention.x`."""
+        return self.channels + self.value_heads * (self.value_size + 2 - self.is_mamba)
 
     @property
     def layer_floats(self) -> int:
         return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
+
+
+@dataclass(frozen=True)
+class HistoryShape:
+    """A sequence keeps a row of float32 for each of its last `tokens`, with the inputs of all its convolutions."""
+
+    tokens: int = 0
+    width: int = 0
+    has_tokens: bool = False  # in a blob, each row starts with the token itself
+
+    @property
+    def row_floats(self) -> int:
+        return self.has_tokens + self.width
+
+    @property
+    def blob_bytes(self) -> int:
+        return 4 * self.tokens * self.row_floats
+
+    def capacity(self, limits: EngineLimits) -> int:
+        """Returns the rows that a device holds for a state."""
+        return self.tokens and self.tokens + limits.draft_tokens
 
 
 class KvHeads(NamedTuple):
@@ -52,6 +74,7 @@ class KvGroup:
     head_size: int
     format: KvFormat
     offset: int  # the bytes that earlier groups take in each token of a blob
+    has_values: bool = True
 
     @property
     def layer_slice(self) -> slice:
@@ -60,7 +83,8 @@ class KvGroup:
     @property
     def row_bytes(self) -> tuple[int, int]:
         """The sizes of the key and of the value of one head of one token."""
-        return row_bytes(self.format.keys, self.head_size, True), row_bytes(self.format.values, self.head_size, False)
+        values = row_bytes(self.format.values, self.head_size, False) * self.has_values
+        return row_bytes(self.format.keys, self.head_size, True), values
 
     @property
     def token_bytes(self) -> int:
@@ -76,8 +100,8 @@ class KvShape:
     """Says what each layer keeps of a sequence. A layer that shares another's KV, or has none, is not listed.
 
     A page holds the keys and values of every paged layer in one piece, so it can be copied or shared as a unit.
-    All else is the sequence's *state*, which cannot be rewound: the recurrent layers' memory, the sliding-window cache,
-    which holds little more than the window in f16, and the exact tail of quantised KV.
+    All else is the sequence's *state*, which cannot be rewound: the recurrent layers' memory, the history, the
+    sliding-window cache, which holds little more than the window in f16, and the exact tail of quantised KV.
     """
 
     paged: tuple[KvHeads, ...] = ()  # the layers that keep every token in pages
@@ -86,6 +110,8 @@ class KvShape:
     recurrent: RecurrentShape = RecurrentShape()
     format: KvFormat = KvFormat()  # how the paged layers are stored
     is_borrowed: bool = False  # the pages and states are those of another runner, and are only read
+    keys_only: frozenset[int] = frozenset()  # the paged layers without values, which are in f16 whatever the format
+    history: HistoryShape = HistoryShape()
 
     @staticmethod
     def uniform(
@@ -117,8 +143,9 @@ class KvShape:
     def groups(self) -> tuple[KvGroup, ...]:
         """The paged layers, in the order of a blob."""
         groups, first_layer, offset = [], 0, 0
-        for heads, alike in groupby(self.paged):
-            groups.append(group := KvGroup(first_layer, len(list(alike)), *heads, self.format, offset))
+        for (heads, has_values), alike in groupby((own, at not in self.keys_only) for at, own in enumerate(self.paged)):
+            own_format = self.format if has_values else KvFormat()
+            groups.append(group := KvGroup(first_layer, len(list(alike)), *heads, own_format, offset, has_values))
             first_layer, offset = first_layer + group.layers, offset + group.token_bytes
         return tuple(groups)
 
@@ -135,7 +162,7 @@ class KvShape:
 
     @cached_property
     def has_state(self) -> bool:
-        return bool(self.recurrent.layers or self.rings)
+        return bool(self.recurrent.layers or self.history.tokens or self.rings)
 
     @cached_property
     def window_ring(self) -> "RingShape":
@@ -146,7 +173,9 @@ class KvShape:
     def tail_ring(self) -> "RingShape":
         """The exact tail of the paged layers. It has no layers unless the format has a tail."""
         layers, floats = self.paged if self.format.tail_tokens else (), self.format.tail_type
-        return RingShape(KvShape(layers, format=KvFormat(floats, floats)), tail_of=self.format)
+        return RingShape(
+            KvShape(layers, format=KvFormat(floats, floats), keys_only=self.keys_only), tail_of=self.format
+        )
 
     @property
     def rings(self) -> list["RingShape"]:
@@ -157,8 +186,13 @@ class KvShape:
     def recurrent_bytes(self) -> int:
         return 4 * self.recurrent.layers * self.recurrent.layer_floats
 
+    @property
+    def float_bytes(self) -> int:
+        """The size of the float32 with which a state's blob starts."""
+        return self.recurrent_bytes + self.history.blob_bytes
+
     def state_blob_bytes(self, position: int) -> int:
-        return self.recurrent_bytes + sum(ring.blob_bytes(position) for ring in self.rings)
+        return self.float_bytes + sum(ring.blob_bytes(position) for ring in self.rings)
 
     def largest_state_blob_bytes(self, context_tokens: int) -> int:
         """Tries the last few positions, because a tail is longest just before some tokens leave it."""
@@ -168,7 +202,8 @@ class KvShape:
         """Returns the device memory that all states take if none shares a page with another."""
         in_rings = sum(ring.pool_pages(limits) * ring.pages.page_bytes for ring in self.rings)
         drafts = limits.sequences * limits.draft_tokens * 4 * self.recurrent.layers * self.recurrent.input_floats
-        return limits.states * self.recurrent_bytes + in_rings + drafts
+        history = 4 * self.history.capacity(limits) * self.history.width
+        return limits.states * (self.recurrent_bytes + history) + in_rings + drafts
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from warmslot.kernels.ranks.spans import Spans
 from warmslot.kernels.weights import Weight
 
 Vector = NDArray[np.float32]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu2"]
+"""`gelu_tanh` is GELU in its tanh approximation, and `relu2` is max(x, 0) squared. Only the first two take a gate."""
 
 ERFC_RATE, ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 """Abramowitz and Stegun's 7.1.26: erfc(z) = t * polynomial(t) * exp(-z^2), with t = 1 / (1 + rate * z), within 2e-7."""
@@ -77,20 +78,68 @@ class LayerNorm(Op):
     out: Buffer
 
 
-class Gelu(Op):
-    """out = x * (1 + erf(x / sqrt(2))) / 2."""
+class Activate(Op):
+    """out = the activation of the first columns of `x`. It is not `gelu_tanh`."""
 
     x: Buffer
+    activation: Activation
     out: Buffer
 
 
 class RmsNorm(Op):
-    """Normalises each row, or each equal part of it if the weight is shorter than a row."""
+    """Normalises each row, or each equal part of it if the weight is shorter than a row.
+
+    With `size`, the parts have that many columns, and the weight is as long as a part or as a row.
+    """
 
     x: Buffer
     weight: Vector
     eps: float
     out: Buffer
+    size: int = 0
+
+
+class ClipLength(Op):
+    """Multiplies columns of `x`, from `first` on, by the weight, and writes them to `out` from `to` on.
+
+    Each `size` of them are then multiplied by min(1, limit / (their length + 1e-6)), and further by
+    1 + growth * log(max(1, (position + 1) / period)). `out` may be `x`.
+    """
+
+    x: Buffer
+    first: int
+    weight: Vector
+    size: int
+    limit: float
+    out: Buffer
+    to: int = 0
+    growth: float = 0.0
+    period: int = 1
+
+
+class CompareParts(Op):
+    """Cuts both rows into a part for each column of `out`, and gives the signed root of their products.
+
+    That is sign(s) * sqrt(max(|s|, 1e-6)), where s = the parts' dot product / sqrt(their width).
+    """
+
+    x: Buffer
+    y: Buffer
+    out: Buffer
+
+
+class AttendToParts(Op):
+    """Writes a mean of some parts of `x`, each as wide as the query, to `out` from column `to` on.
+
+    Each part gets an RMS norm without a weight. Its share is the softmax of its product with query / sqrt(width).
+    """
+
+    x: Buffer
+    parts: range  # their numbers
+    query: Vector
+    eps: float
+    out: Buffer
+    to: int = 0
 
 
 class Matmul(Op):
@@ -106,8 +155,20 @@ class Matmul(Op):
     spans: Spans = ()  # for a shard of a matrix, those that it has in the whole; otherwise they follow from the shape
 
 
+class MatmulByHead(Op):
+    """Cuts `x`, `out` and the weight's rows into a part for each head, and multiplies each head on its own.
+
+    A head's input is the first columns of its part of `x`.
+    """
+
+    x: Buffer
+    weight: Weight
+    heads: int
+    out: Buffer
+
+
 class ActAndMul(Op):
-    """out = activation(first half of x) * second half of x. `gelu_tanh` is GELU in its tanh approximation.
+    """out = activation(first half of x) * second half of x.
 
     With `up`, out = activation(x) * the columns of `up` from `up_start` on.
     """
@@ -127,6 +188,15 @@ class CopyColumns(Op):
     out: Buffer
     to: int
     width: int
+
+
+class PickColumns(Op):
+    """Copies each column of `x` that `sources` lists to the column of `out` that `targets` lists."""
+
+    x: Buffer
+    sources: NDArray[np.int32]
+    out: Buffer
+    targets: NDArray[np.int32]
 
 
 class Add(Op):
@@ -153,12 +223,43 @@ class SoftCap(Op):
 
 
 class SigmoidGate(Op):
-    """out = x * sigmoid(gate), plus what `out` held if `residual`. `gate` is as wide as `x`, or has one column."""
+    """out = gain * x * sigmoid(gate), plus what `out` held if `residual`.
+
+    `x` is repeated if it is narrower than `out`. If it is wider, its equal parts are gated and then added up. The gates
+    are the columns of `gate` from `gate_start` on, and each serves an equal part of the wider of the two.
+    """
 
     x: Buffer
     gate: Buffer
     out: Buffer
     residual: bool = False
+    gate_start: int = 0
+    gain: float = 1.0
+
+    @property
+    def span(self) -> int:
+        """The number of columns that share a gate."""
+        return max(self.x.width, self.out.width) // (self.gate.width - self.gate_start)
+
+
+class TanhGates(Op):
+    """With a and b as the halves of `x`, and f and g as those of `gates`: out = (1 - tanh(f)) * a + tanh(g) * b."""
+
+    x: Buffer
+    gates: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class SigmoidRouting:
+    """Chooses experts by the sigmoids of their scores plus a bias, and weighs them by the sigmoids alone.
+
+    The experts form equal groups. Only the `used_groups` count whose two best have the highest sum.
+    """
+
+    bias: Vector
+    groups: int = 1
+    used_groups: int = 1
 
 
 class Experts(Op):
@@ -170,12 +271,14 @@ class Experts(Op):
 
         act(g, u) = activation(g) * u                                               without a limit
         act(g, u) = g' * sigmoid(alpha * g') * (u' + 1), g' = min(g, limit), u' = u clamped to +-limit
+        act(g, u) = a * tanh(g / a) * sigmoid(g) * b * tanh(u / b)                  with the caps a and b
+        act(g, u) = relu2(u)                                                        without a gate
     """
 
     x: Buffer
     scores: Buffer  # a column for each expert
     used: int
-    gate: Weight
+    gate: Weight | None
     up: Weight
     down: Weight
     out: Buffer
@@ -188,14 +291,28 @@ class Experts(Op):
     scales: Vector | None = None  # a further factor in each expert's weight
     residual: bool = True  # if not, the sum replaces what `out` held
     shard: range | None = None  # the experts whose weights this rank has; the others add nothing
+    routing: SigmoidRouting | None = None  # it replaces the softmax; `renormalises` then makes the weights add up to 1
+    caps: tuple[float, float] | None = None
+
+    @property
+    def ups(self) -> tuple[Weight, ...]:
+        """The matrices that `x` is multiplied by."""
+        return (self.gate, self.up) if self.gate else (self.up,)
 
     @property
     def held(self) -> range:
         return self.shard or range(self.scores.width)
 
 
-class DeltaNet(Op):
-    """A gated delta-net layer, which advances each chunk's state token by token. It is zero at position 0.
+class SendToHost(Op):
+    """Lets the CPU start on the next `Experts` that is `on_host`, while a GPU runs the operations in between."""
+
+    x: Buffer
+    scores: Buffer
+
+
+class LinearAttention(Op):
+    """A gated delta-net layer or a Mamba-2 layer, which advances each chunk's state token by token, from zeros.
 
     A row of `x` holds the query heads, the key heads and the value heads, which a causal convolution and silu go over;
     then a gate as wide as the values; then b and a, with a column for each value head. With q and k scaled to length 1
@@ -204,6 +321,12 @@ class DeltaNet(Op):
         S *= exp(decay * softplus(a + time_bias))
         S += outer(k, sigmoid(b) * (v - k @ S))
         out = rms_norm(q @ S) * norm * silu(gate)
+
+    Mamba-2 calls q and k C and B. It has no b and no norm, and does not scale q and k:
+
+        time = softplus(a + time_bias)
+        S = S * exp(decay * time) + outer(k, time * v)
+        out = (q @ S + skip * v) * silu(gate)
     """
 
     x: Buffer
@@ -211,9 +334,58 @@ class DeltaNet(Op):
     convolution: Vector  # (taps, channels), the oldest token's tap first
     decay: Vector  # a negative rate for each value head
     time_bias: Vector
-    norm: Vector  # the weight of the RMS norm over a value head
+    norm: Vector | None  # the weight of the RMS norm over a value head
     eps: float
     key_head_of: tuple[int, ...]  # the key head that each value head reads
+    out: Buffer
+    bias: Vector | None = None  # the convolution's
+    skip: Vector | None = None  # for each value head of Mamba-2
+    has_sigmoid_gate: bool = False  # in place of silu
+
+
+class Convolve(Op):
+    """A causal convolution of each channel on its own, whose inputs are kept in the history from `column` on.
+
+    The channels are columns of `x` from `first` on, and go to `out` from `to` on, which is another buffer. Each gives
+    gain * the sum over the taps, through silu if `has_silu`, plus what `out` held if `residual`.
+
+    With `heads`, the channels form that many equal parts, and `x` goes on with a further weight for each part and tap,
+    the newest token's first. Those are added to `weights`.
+    """
+
+    x: Buffer
+    weights: Vector  # (taps, channels), the oldest token's tap first
+    column: int
+    out: Buffer
+    first: int = 0
+    to: int = 0
+    dilation: int = 1  # how many tokens lie from one tap to the next
+    gain: float = 1.0
+    has_silu: bool = False
+    residual: bool = False
+    heads: int = 0
+
+
+@dataclass(frozen=True)
+class NgramHashing:
+    """Gives each *head* a row of a table for the tokens up to one. The first heads take two tokens, the next three.
+
+    The hash is the xor of each token times its multiplier, the newest first. A head's row is its offset plus the hash
+    modulo its size. From a separator back, and before the sequence's start, all earlier tokens count as the separator.
+    """
+
+    multipliers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    separator: int
+    stand_in: int  # the token of an inserted row
+
+
+class LookUpNgrams(Op):
+    """out = the rows of all heads side by side. The host reads them, so a runner with this takes no negative token."""
+
+    table: Weight
+    hashing: NgramHashing
     out: Buffer
 
 
@@ -258,6 +430,8 @@ class RopeStore(Op):
     A layer that shares an earlier layer's KV names that layer and sets `queries_only`. Its rows then hold only query
     heads, which are prepared in the same way, and nothing is stored. The buffers of such a layer, here and in
     `Attention`, may be `sampled_only`.
+
+    The rows of a layer in `KvShape.keys_only` end with their keys.
     """
 
     qkv: Buffer
@@ -271,10 +445,29 @@ class RopeStore(Op):
     queries_only: bool = False
     norms_values: bool = False  # each value head gets an RMS norm without a weight
     query_scale: QueryScale = UNSCALED  # it leaves the keys alone, so shifted ones need no other scale
+    key_angles: Buffer | None = None  # the keys' angles, if they are not the queries'
+
+
+class SelectTokens(Op):
+    """Chooses the tokens that each row sees in the next `Attention` that `is_sparse`. The layer has one head of keys.
+
+    Each `group_size` tokens form a group, whose key is that of its last token. A group's score is the sum over the
+    query heads of max(q . k, 0). A row sees the `groups` best complete ones, and the tokens after the last complete
+    one. Of equal scores the earlier group wins.
+    """
+
+    qkv: Buffer
+    layer: int
+    heads: int
+    group_size: int  # it divides 32
+    groups: int
 
 
 class Attention(Op):
-    """Causal attention of the queries at the start of each `qkv` row over their sequence's pages."""
+    """Causal attention of the queries at the start of each `qkv` row over their sequence's pages.
+
+    In a layer of `KvShape.keys_only`, a token's value is the end of its key, as wide as a head of `out`.
+    """
 
     qkv: Buffer
     layer: int
@@ -285,6 +478,10 @@ class Attention(Op):
     sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
     is_two_way: bool = False  # a token also sees the later ones before its chunk's `two_way_end`, however far they lie
     is_symmetric: bool = False  # of those later ones, it sees only as many as its window has earlier ones
+    is_sparse: bool = False  # a token sees only what `SelectTokens` has chosen for it
+    row_sinks: Buffer | None = None  # as `sinks`, for each row
+    relative: Buffer | None = None  # a vector for each head, whose product with a row of `distances` adds to a score
+    distances: Vector | None = None  # a row for each distance to a key, from 0 on; nothing is added beyond them
 
     @property
     def reach(self) -> int:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.interface import Inserted, KvBlob, KvStore, ModelRunner, QueuedBlob, SequenceChunk, arrived
-from warmslot.kernels.kv_spec import KvShape, RingShape
+from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Buffer
 from warmslot.kernels.sampler_io import SamplerOutput
 
@@ -77,28 +76,22 @@ class JoinedRunner(ModelRunner):
 class LayeredRunner(JoinedRunner):
     """Joins the parts of one model, in the order of their layers. Its blobs are the model's."""
 
-    @cached_property
-    def _ring_shapes(self) -> tuple[list[RingShape], list[RingShape]]:
-        return [kv.window_ring for _, kv in self._stateful], [kv.tail_ring for _, kv in self._stateful]
-
     def read_state(self, state: int, position: int) -> bytes:
         parts = [state_sections(kv, runner.read_state(state, position), position) for runner, kv in self._stateful]
-        recurrent, *rings = zip(*parts, strict=True)
-        counts = [
-            max(ring.kept_tokens(position) * bool(ring.pages.paged) for ring in shapes) for shapes in self._ring_shapes
-        ]
-        return b"".join([*recurrent, *map(join_layers, rings, counts)])
+        sections = zip(zip(*parts, strict=True), self._sections(position), strict=True)
+        return b"".join(join_layers(blobs, rows) for blobs, (rows, _) in sections)
 
     def write_state(self, state: int, position: int, blob: KvBlob) -> None:
-        sizes = [kv.recurrent_bytes for _, kv in self._stateful]
-        sizes += [sum(ring.blob_bytes(position) for ring in shapes) for shapes in self._ring_shapes]
-        *recurrent, window, tail = _cut(blob, sizes)
-        rings = [
-            split_layers(whole, [ring.pages.token_bytes for ring in shapes])
-            for whole, shapes in zip((window, tail), self._ring_shapes, strict=True)
-        ]
-        for (runner, _), *parts in zip(self._stateful, recurrent, *rings, strict=True):
-            runner.write_state(state, position, b"".join(parts))
+        sections = self._sections(position)
+        wholes = _cut(blob, [rows * sum(sizes) for rows, sizes in sections])
+        parts = [split_layers(whole, sizes) for whole, (_, sizes) in zip(wholes, sections, strict=True)]
+        for (runner, _), *own in zip(self._stateful, *parts, strict=True):
+            runner.write_state(state, position, b"".join(own))
+
+    def _sections(self, position: int) -> list[tuple[int, list[int]]]:
+        """Returns for each section of a state's blob its number of rows, and each part's bytes in a row."""
+        by_section = zip(*(_section_rows(kv, position) for _, kv in self._stateful), strict=True)
+        return [(max(rows * bool(size) for rows, size in own), [size for _, size in own]) for own in by_section]
 
 
 class SplitRunner(LayeredRunner):
@@ -144,8 +137,14 @@ def with_rows(batch: Sequence[SequenceChunk], rows: NDArray[np.float32]) -> list
 
 
 def state_sections(kv: KvShape, blob: KvBlob, position: int) -> list[memoryview]:
-    """Cuts a state's blob into those of the recurrent layers, the sliding-window cache and the tail."""
-    return _cut(blob, [kv.recurrent_bytes, kv.window_ring.blob_bytes(position), kv.tail_ring.blob_bytes(position)])
+    """Cuts a state's blob into those of the recurrent layers, the history, the sliding-window cache and the tail."""
+    return _cut(blob, [rows * size for rows, size in _section_rows(kv, position)])
+
+
+def _section_rows(kv: KvShape, position: int) -> list[tuple[int, int]]:
+    """Returns the number of rows in each section of a state's blob, and the bytes of one."""
+    rings = [(ring.kept_tokens(position), ring.pages.token_bytes) for ring in (kv.window_ring, kv.tail_ring)]
+    return [(1, kv.recurrent_bytes), (kv.history.tokens, 4 * kv.history.row_floats), *rings]
 
 
 def _cut(blob: KvBlob, sizes: Sequence[int]) -> list[memoryview]:

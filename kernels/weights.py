@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from warmslot.kernels.dequantise import floats_of
 from warmslot.kernels.layouts import WeightType, bytes_of
 
 FACTOR_BYTES = 4
@@ -55,3 +56,17 @@ class Weight:
         rows, end = self.read_rows(start, self.rows if stop is None else stop), self.blocks_bytes
         factors = rows[:, end:].copy().view(np.float32)[:, 0] if self.has_factors else np.ones(len(rows), np.float32)
         return rows[:, :end], factors
+
+    def read_floats(self) -> NDArray[np.float32]:
+        """Returns the matrix with its columns in the order of the input's."""
+        rows, factors = self.read_apart()
+        with np.errstate(all="ignore"):
+            values = floats_of(self.type, rows, self.codebook) * factors[:, None]
+        if self.read_order:
+            order = self.read_order().argsort(1)
+            values = np.take_along_axis(values, order.repeat(self.rows // len(order), 0), 1)
+        return values
+
+    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Returns the rows with these numbers. A table that stays on disk reads only those."""
+        return self.read_floats()[rows]

@@ -77,7 +77,7 @@ def family_keys(config):
             "expert_feed_forward_length": getattr(config, "moe_intermediate_size", config.intermediate_size),
             "expert_shared_feed_forward_length": getattr(config, "shared_expert_intermediate_size", None),
         }
-    if config.model_type.startswith(("qwen3_5", "qwen3_next")):
+    if config.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         sections = config.rope_parameters.get("mrope_section")
         keys |= {
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
@@ -207,7 +207,7 @@ def family_tensors(config, tensors):
         elif "in_proj_qkvz" in name:
             converted |= _split_qkvz(config, name.split(".")[2], values)
         elif config.model_type.startswith(("qwen3_5", "qwen3_next")):
-            converted[name.replace("dt_bias", "dt_proj.bias")] = _of_qwen35(config, name, values)
+            converted[name.replace("dt_bias", "dt_proj.bias")] = of_qwen35(config, name, values)
         else:
             converted[name] = values + 1 if config.model_type == "gemma3_text" and "norm" in name else values
     return converted
@@ -229,7 +229,7 @@ def _split_qkvz(config, layer, values):
     return {f"blk.{layer}.attn_qkv.weight": np.concatenate(qkv), f"blk.{layer}.attn_gate.weight": gate}
 
 
-def _of_qwen35(config, name, values):
+def of_qwen35(config, name, values):
     if "linear_attn" not in name:
         return values + 1 if "norm" in name else values
     if "norm" in name:

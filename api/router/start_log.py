@@ -17,7 +17,7 @@ async def log_start(app: AppState) -> None:
     by_type = Counter[str]()
     for matrix in weights.matrices.values():
         by_type[matrix.type] += matrix.nbytes
-    types = ", ".join(f"{count / by_type.total():.0%} {kind}" for kind, count in by_type.most_common())
+    types = ", ".join(f"{count / by_type.total():.0%} {kind}" for kind, count in by_type.most_common() if count)
     model = f"{weights.spec.architecture}, {app.model.parameter_count / 1e6:,.0f}M parameters, {types}"
     log.info("warmslot %s loaded %s (%s)", VERSION, app.names[0], model)
     log.info(

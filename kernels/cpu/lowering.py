@@ -1,7 +1,7 @@
 """Turns operations into phases of kernels, bound to their memory."""
 
 from collections.abc import Iterator, Sequence
-from functools import singledispatchmethod
+from functools import partial, singledispatchmethod
 from itertools import groupby
 from mmap import PAGESIZE
 from typing import TYPE_CHECKING
@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.cpu import rows
+from warmslot.kernels.cpu import parts, rows
 from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
 from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.matmul.adapters import add_adapters
 from warmslot.kernels.cpu.matmul.embed import embed_kernel
 from warmslot.kernels.cpu.matmul.gemm import matmul_kernel, task_count, weight_arguments
+from warmslot.kernels.cpu.matmul.heads import add_matmul_by_head
 from warmslot.kernels.cpu.matmul.inputs import can_share_input, matmul_input
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack
 from warmslot.kernels.cpu.matmul.words import add_word_matmul, takes_words
 from warmslot.kernels.cpu.moe.clusters import ClusterPhases
 from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
-from warmslot.kernels.cpu.recurrent import delta_net
+from warmslot.kernels.cpu.recurrent import convolution, linear_attention
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Kernel
-from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats
+from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.step_inputs import Count, StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
 from warmslot.kernels.cpu.sampling.sampler import Sampler
@@ -34,7 +35,7 @@ from warmslot.kernels.kv_spec import KvShape
 if TYPE_CHECKING:
     from warmslot.kernels.ranks.group import Group
 
-DELTA_NET_TASKS_PER_THREAD = 2
+SCAN_TASKS_PER_THREAD = 2
 
 
 def weight_stacks(op: ops.Op) -> Iterator[Stack]:
@@ -46,7 +47,7 @@ def weight_stacks(op: ops.Op) -> Iterator[Stack]:
         yield from (tuple(stack) for _, stack in runs)
     elif isinstance(op, ops.Experts):
         yield from expert_stacks(op)
-    elif isinstance(op, ops.ClusteredLogits):
+    elif isinstance(op, ops.ClusteredLogits | ops.MatmulByHead):
         yield (op.weight,)
     elif isinstance(op, ops.HiddenStates):
         yield from (stack for part in op.ops for stack in weight_stacks(part))
@@ -128,12 +129,41 @@ class Lowering:
         self._row_to_row(rows.layer_norm, op.x, op.out, weight=op.weight, bias=op.bias, eps=floats(op.eps))
 
     @_lower.register
-    def _gelu(self, op: ops.Gelu) -> None:
-        self._row_to_row(rows.gelu, op.x, op.out)
+    def _activate(self, op: ops.Activate) -> None:
+        self._row_to_row(rows.activate, op.x, op.out, is_gelu=op.activation == "gelu", is_silu=op.activation == "silu")
 
     @_lower.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
-        self._row_to_row(rows.rms_norm, op.x, op.out, weight=op.weight, size=len(op.weight), eps=floats(op.eps))
+        size = op.size or len(op.weight)
+        self._row_to_row(
+            rows.rms_norm, op.x, op.out, weight=op.weight, is_wide=len(op.weight) > size, size=size, eps=floats(op.eps)
+        )
+
+    @_lower.register
+    def _clip_length(self, op: ops.ClipLength) -> None:
+        x, out = self.plan.array(op.x)[:, op.first :], self.plan.array(op.out)[:, op.to :]
+        clip = partial(parts.clip_length.bind, x=x, weight=op.weight, size=op.size, width=len(op.weight), out=out)
+        self._by_rows(
+            op.out, clip(limits=floats(op.limit, op.growth, op.period), positions=self.inputs.of_all.positions)
+        )
+
+    @_lower.register
+    def _compare_parts(self, op: ops.CompareParts) -> None:
+        self._row_to_row(parts.compare_parts, op.x, op.out, y=self.plan.array(op.y), size=op.x.width // op.out.width)
+
+    @_lower.register
+    def _attend_to_parts(self, op: ops.AttendToParts) -> None:
+        width, count = len(op.query), len(op.parts)
+        x, out = self.plan.array(op.x)[:, op.parts.start * width :], self.plan.array(op.out)[:, op.to :]
+        attend = partial(parts.attend_to_parts.bind, x=x, parts=count, query=op.query, width=width, out=out)
+        self._by_rows(
+            op.out,
+            attend(eps=floats(op.eps), scratch=self.plan.scratch("shares", self._threads, row_floats(2 * count))),
+        )
+
+    @_lower.register
+    def _matmul_by_head(self, op: ops.MatmulByHead) -> None:
+        add_matmul_by_head(self.plan, op, self._counters(op.x), self._packed[op.weight,])
 
     @_lower.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -178,6 +208,11 @@ class Lowering:
         self._by_rows(op.out, rows.scale.bind(x=x, width=op.width, factor=floats(1), out=out))
 
     @_lower.register
+    def _pick_columns(self, op: ops.PickColumns) -> None:
+        pick = partial(rows.pick_columns.bind, sources=op.sources, targets=op.targets, count=len(op.sources))
+        self._by_rows(op.out, pick(x=self.plan.array(op.x), out=self.plan.array(op.out)))
+
+    @_lower.register
     def _add(self, op: ops.Add) -> None:
         self._row_to_row(rows.add, op.x, op.out)
 
@@ -191,16 +226,55 @@ class Lowering:
 
     @_lower.register
     def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
-        gates, is_one = self.plan.array(op.gate), op.gate.width == 1
-        self._row_to_row(rows.sigmoid_gate, op.x, op.out, gates=gates, is_one_column=is_one, residual=op.residual)
+        how: dict[str, Argument] = {"span": op.span, "gain": floats(op.gain), "residual": op.residual}
+        gates = self.plan.array(op.gate)[:, op.gate_start :]
+        self._row_to_row(parts.sigmoid_gate, op.x, op.out, x_width=op.x.width, gates=gates, **how)
 
     @_lower.register
-    def _delta_net(self, op: ops.DeltaNet) -> None:
+    def _tanh_gates(self, op: ops.TanhGates) -> None:
+        self._row_to_row(parts.tanh_gates, op.x, op.out, gates=self.plan.array(op.gates))
+
+    @_lower.register
+    def _send_to_host(self, op: ops.SendToHost) -> None:
+        """The rows are on the host already."""
+
+    @_lower.register
+    def _look_up_ngrams(self, op: ops.LookUpNgrams) -> None:
+        self.inputs.ngrams.append((op, self.plan.array(op.out)[:, : op.out.width]))
+
+    @_lower.register
+    def _convolve(self, op: ops.Convolve) -> None:
+        (taps, width), history = op.weights.shape, self.states.history
+        common: dict[str, Argument] = {
+            "x": self.plan.array(op.x)[:, op.first :],
+            "places": self.inputs.places,
+            "history": history.rows.reshape(-1, history.shape.width)[:, op.column :],
+            "capacity": history.capacity,
+            "width": width,
+        }
+        convolve = convolution.convolve.bind(
+            weights=np.ascontiguousarray(op.weights),
+            taps=taps,
+            dilation=op.dilation,
+            heads=op.heads,
+            gain=floats(op.gain),
+            has_silu=op.has_silu,
+            residual=op.residual,
+            scratch=self.plan.scratch("taps", self._threads, width),
+            out=self.plan.array(op.out)[:, op.to :],
+            **common,
+        )
+        for kernel in convolve, convolution.keep_inputs.bind(**common):
+            self.plan.barrier()
+            self._by_rows(op.out, kernel)
+
+    @_lower.register
+    def _linear_attention(self, op: ops.LinearAttention) -> None:
         shape, x, state = self._kv.recurrent, self.plan.array(op.x), self.states.recurrent[:, op.layer]
-        heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * DELTA_NET_TASKS_PER_THREAD
+        heads, tasks = 2 * shape.key_heads + shape.value_heads, self._threads * SCAN_TASKS_PER_THREAD
         most_replayed, draft_inputs = self._limits.sequences * self._limits.draft_tokens, self.states.draft_inputs
-        mixed = self.plan.scratch("convolved", heads, (len(x) + most_replayed) * delta_net.mixed_floats(shape))
-        scratch = self.plan.scratch("strips", self._threads, delta_net.scratch_floats(shape))
+        mixed = self.plan.scratch("convolved", heads, (len(x) + most_replayed) * linear_attention.mixed_floats(shape))
+        scratch = self.plan.scratch("strips", self._threads, linear_attention.scratch_floats(shape))
         common: dict[str, Argument] = {
             "scans": self.inputs.scans,
             "scan_count": self.inputs.counts[Count.SCANS :],
@@ -208,24 +282,28 @@ class Lowering:
             "key_size": shape.key_size,
             "value_size": shape.value_size,
             "mixed": mixed,
-            "row_stride": delta_net.mixed_floats(shape),
+            "row_stride": linear_attention.mixed_floats(shape),
         }
-        convolve = delta_net.convolve.bind(
+        convolve = linear_attention.convolve.bind(
             x=x,
             histories=state,
             draft_inputs=draft_inputs[op.layer],
             weights=np.ascontiguousarray(op.convolution, np.float32),
+            bias=op.bias,
             taps=shape.taps,
+            is_mamba=shape.is_mamba,
             value_heads=shape.value_heads,
             decay=op.decay,
             time_bias=op.time_bias,
             **common,
         )
-        recur = delta_net.recur.bind(
+        recur = linear_attention.recur.bind(
             memories=state[:, (shape.taps - 1) * shape.channels :],
             key_head_of=np.array(op.key_head_of, np.int32),
             gates=x[:, shape.channels :],
             norm=op.norm,
+            skip=op.skip,
+            has_sigmoid_gate=op.has_sigmoid_gate,
             eps=floats(op.eps),
             scratch=scratch,
             out=self.plan.array(op.out),
@@ -252,6 +330,10 @@ class Lowering:
     @_lower.register
     def _rope_store(self, op: ops.RopeStore) -> None:
         self._layers(op).rope_and_store(op)
+
+    @_lower.register
+    def _select_tokens(self, op: ops.SelectTokens) -> None:
+        AttentionLayers(self.plan, self.inputs.of_all, Count.TOKENS, False, self.pool).select(op)
 
     @_lower.register
     def _attention(self, op: ops.Attention) -> None:

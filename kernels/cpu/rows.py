@@ -36,6 +36,34 @@ def gelu_tanh(x: Value) -> Value:
 
 
 @helper
+def sigmoid(x: Value) -> Value:
+    return splat(1) / (splat(1) + exp(splat(0) - x))
+
+
+@helper
+def capped(x: Value, cap: float) -> Value:
+    """Returns cap * tanh(x / cap)."""
+    decay = exp(x * splat(-2 / cap))
+    below = (splat(1) - decay) / (splat(1) + decay) * splat(cap)
+    return minimum(below, maximum(splat(0), x))  # keeps a NaN, which `exp` makes 0
+
+
+@helper
+def relu2(x: Value) -> Value:
+    return maximum(splat(0), x) * maximum(splat(0), x)
+
+
+@helper
+def _gelu(x: Value) -> Value:
+    """Uses gelu(x) = max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+    size = maximum(splat(0) - x, x)
+    t, series = splat(1) / fma(size, splat(ERFC_RATE / math.sqrt(2)), splat(1)), splat(0)
+    for term in ERFC_TERMS:
+        series = fma(series, t, splat(-term / 2))
+    return fma(series * t * size, exp(size * size * splat(-0.5)), maximum(splat(0), x))
+
+
+@helper
 def normalise(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
     squares = splat(0)
     for i in range(0, width, LANES):
@@ -58,11 +86,11 @@ def fill_floats(target: Floats, count: int, value: float) -> None:
 
 
 @Kernel
-def rms_norm(work: Work, x: Rows, weight: Floats, size: int, width: int, eps: Floats, out: Rows) -> None:
-    """Normalises each `size` of a row's first `width` columns."""
+def rms_norm(work: Work, x: Rows, weight: Floats, is_wide: int, size: int, width: int, eps: Floats, out: Rows) -> None:
+    """Normalises each `size` of a row's first `width` columns. The weight serves them all if it `is_wide`."""
     for row in range(work.first, work.last):
         for first in range(0, width, size):
-            normalise(at(row_at(x, row), first), weight, size, eps[0], at(row_at(out, row), first))
+            normalise(at(row_at(x, row), first), at(weight, first * is_wide), size, eps[0], at(row_at(out, row), first))
 
 
 @Kernel
@@ -80,16 +108,11 @@ def layer_norm(work: Work, x: Rows, weight: Floats, bias: Floats, width: int, ep
 
 
 @Kernel
-def gelu(work: Work, x: Rows, width: int, out: Rows) -> None:
-    """Uses gelu(x) = max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2."""
+def activate(work: Work, x: Rows, width: int, is_gelu: int, is_silu: int, out: Rows) -> None:
     for row in range(work.first, work.last):
         for i in range(0, width, LANES):
             value = load(row_at(x, row), i)
-            size = maximum(splat(0) - value, value)
-            t, series = splat(1) / fma(size, splat(ERFC_RATE / math.sqrt(2)), splat(1)), splat(0)
-            for term in ERFC_TERMS:
-                series = fma(series, t, splat(-term / 2))
-            store(row_at(out, row), i, fma(series * t * size, exp(size * size * splat(-0.5)), maximum(splat(0), value)))
+            store(row_at(out, row), i, _gelu(value) if is_gelu else silu(value) if is_silu else relu2(value))
 
 
 @Kernel
@@ -139,20 +162,15 @@ def scale_by_position(work: Work, x: Rows, width: int, positions: Ints, scales: 
 def soft_cap(work: Work, x: Rows, width: int, cap: Floats, out: Rows) -> None:
     for row in range(work.first, work.last):
         for i in range(0, width, LANES):
-            value = load(row_at(x, row), i)
-            decay = exp(value * splat(-2 / cap[0]))
-            capped = (splat(1) - decay) / (splat(1) + decay) * splat(cap[0])
-            store(row_at(out, row), i, minimum(capped, maximum(splat(0), value)))  # keeps a NaN, which `exp` makes 0
+            store(row_at(out, row), i, capped(load(row_at(x, row), i), cap[0]))
 
 
 @Kernel
-def sigmoid_gate(work: Work, x: Rows, width: int, gates: Rows, is_one_column: int, residual: int, out: Rows) -> None:
+def pick_columns(work: Work, x: Rows, sources: Ints, targets: Ints, count: int, out: Rows) -> None:
     for row in range(work.first, work.last):
-        own_gates, target = row_at(gates, row), row_at(out, row)
-        for i in range(0, width, LANES):
-            gate = splat(own_gates[0]) if is_one_column else load(own_gates, i)
-            gated = load(row_at(x, row), i) / (splat(1) + exp(splat(0) - gate))
-            store(target, i, gated + load(target, i) if residual else gated)
+        source, target = row_at(x, row), row_at(out, row)
+        for i in range(count):
+            target[targets[i]] = source[sources[i]]
 
 
 @Kernel

@@ -97,6 +97,7 @@ class LaunchList(ABC):
         self.sampler: sampling.Sampler | None = None
         self.moe_ops: list[ops.Experts] = []
         self.host: HostExperts | None = None  # set by the runner if any experts are offloaded to the CPU
+        self.has_ngrams = any(isinstance(op, ops.LookUpNgrams) for op in op_list)
         self._joined = ranks
         self.products: list[tuple[ops.Matmul, plans.Product]] = []
         self.attentions: dict[str, tuple[ops.Attention, launching.AttentionKernel]] = {}  # by the name of their choice
@@ -177,6 +178,14 @@ class LaunchList(ABC):
         self._forms[buffer] = form
         return Target(self.storage.rows(buffer, form), stride_of(buffer), form)
 
+    def _columns(self, buffer: Buffer, first: int) -> Source:
+        """Returns the buffer's stored rows from a column on."""
+        return Source(self.storage.rows(buffer).flatten()[first:], stride_of(buffer))
+
+    def _into_columns(self, buffer: Buffer, to: int) -> Target:
+        out = self._target(buffer, F32)
+        return out._replace(data=out.data.flatten()[to:])
+
     def _output(self, buffer: Buffer, later: Sequence[Op]) -> Target:
         return self._target(buffer, form_wanted(buffer, later))
 
@@ -212,11 +221,14 @@ class LaunchList(ABC):
     def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
         """Returns the layer's pool, the tables that index it, and its `QuantisedLayer` unless it is in plain f16."""
         pool, ring = (self.states.window.pool, self.states.window) if op.sliding else (self.pool, None)
+        is_keys_only = not op.sliding and op.layer in self._kv.keys_only
+        if is_keys_only and isinstance(op, ops.RopeStore):  # it reads only the rows, which all tables list alike
+            return pool, self.inputs, None
         if (key := _TableKey(op.qkv.sampled_only, op.sliding, self._group(op))) not in self.tables:
             self.tables[key] = StepInputs(self._limits, key.group, self._allocate, ring, self._kv.window)
             if not key.sampled_only:
                 self._loaders.append(self.tables[key].load)
-        if not isinstance(pool, QuantisedPool):
+        if is_keys_only or not isinstance(pool, QuantisedPool):
             return pool, self.tables[key], None
         return (
             pool,

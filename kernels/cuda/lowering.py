@@ -12,28 +12,27 @@ import numpy as np
 import torch
 
 from warmslot.kernels import ops
-from warmslot.kernels.cuda import fast_prefill, rows
-from warmslot.kernels.cuda.attention import launching, paged, rope
-from warmslot.kernels.cuda.kv_quant.store import undo_hadamard
-from warmslot.kernels.cuda.launch_list import LaunchList
+from warmslot.kernels.cuda import fast_prefill, parts, rows
+from warmslot.kernels.cuda.attention_lowering import AttentionLowering
 from warmslot.kernels.cuda.matmul import ordering, plans, unpacking
-from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source, Target
+from warmslot.kernels.cuda.matmul.activations import F32, INPUT_SCALE, Source
 from warmslot.kernels.cuda.matmul.packing import input_form, stacks
-from warmslot.kernels.cuda.moe import clusters, experts
-from warmslot.kernels.cuda.recurrent import delta_net
+from warmslot.kernels.cuda.moe import clusters, experts, heads
+from warmslot.kernels.cuda.recurrent import convolution, linear_attention
 from warmslot.kernels.cuda.runtime import device, step_inputs
-from warmslot.kernels.cuda.runtime.choices import tuned_or_first
-from warmslot.kernels.cuda.runtime.step_inputs import DECODE, PREFILL, Step
+from warmslot.kernels.cuda.runtime.step_inputs import Step
 from warmslot.kernels.cuda.runtime.storage import stride_of
 from warmslot.kernels.cuda.sampling import sampler as sampling
-from warmslot.kernels.kv_format import is_quantised
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.kernels.ranks.group import add_neighbours
 from warmslot.kernels.ranks.spans import MOST_GPU_SPANS
 
 
-class Lowering(LaunchList):
+class Lowering(AttentionLowering):
     """Has a method for each kind of operation."""
+
+    _has_sent = False  # whether the rows of the next offloaded experts are sent by an earlier launch
+    _sent: tuple[list[torch.Tensor], device.Event]
 
     def _lower(self, op: Op, later: Sequence[Op]) -> None:
         self._add(op, later)
@@ -74,17 +73,83 @@ class Lowering(LaunchList):
         self._emit_kernel(op.x, rows.layer_norm, 1, threads, weight=weight, bias=bias, eps=op.eps, **where)
 
     @_add.register
-    def _gelu(self, op: ops.Gelu, later: Sequence[Op]) -> None:
-        self._elementwise(op.out, rows.exact_gelu, x=self._source(op.x), out=self._output(op.out, later))
+    def _activate(self, op: ops.Activate, later: Sequence[Op]) -> None:
+        kind = {"is_gelu": int(op.activation == "gelu"), "is_silu": int(op.activation == "silu")}
+        self._elementwise(op.out, rows.activate, x=self._source(op.x), out=self._output(op.out, later), **kind)
 
     @_add.register
     def _rms_norm(self, op: ops.RmsNorm, later: Sequence[Op]) -> None:
         x, stream, weight = self._source(op.x), self.storage.rows(op.x), self.storage.vector(op.weight)
-        size = len(op.weight)
+        size = op.size or len(op.weight)
         threads = rows.threads_for(size, rows.NORM_THREADS)  # this orders the sum, so it must ignore the batch
-        where = {"x": x, "stream": stream, "out": self._output(op.out, later)}
+        where = {"x": x, "stream": stream, "out": self._output(op.out, later), "is_wide": int(len(op.weight) > size)}
         self._emit_kernel(
             op.x, rows.rms_norm, op.x.width // size, threads, width=size, weight=weight, eps=op.eps, **where
+        )
+
+    @_add.register
+    def _clip_length(self, op: ops.ClipLength, later: Sequence[Op]) -> None:
+        where = {"x": self._columns(op.x, op.first), "out": self._into_columns(op.out, op.to), "rows": self.inputs.rows}
+        where |= {"weight": self.storage.vector(op.weight), "how": parts.Clipping(op.limit, op.growth, op.period)}
+        _, blocks = rows.by_heads(1, len(op.weight) // op.size)
+        self._emit_kernel(op.out, parts.clip_length, blocks, size=op.size, width=len(op.weight), **where)
+
+    @_add.register
+    def _compare_parts(self, op: ops.CompareParts, later: Sequence[Op]) -> None:
+        size, out = op.x.width // op.out.width, self._target(op.out, F32)
+        where = {"x": self._source(op.x), "y": self._source(op.y), "out": out.data, "stride": out.stride}
+        threads = rows.threads_for(size, rows.NORM_THREADS)
+        self._emit_kernel(op.out, parts.compare_parts, op.out.width, threads, size=size, **where)
+
+    @_add.register
+    def _attend_to_parts(self, op: ops.AttendToParts, later: Sequence[Op]) -> None:
+        if (count := len(op.parts)) > parts.MOST_PARTS:
+            raise ValueError(f"the GPU kernels mix at most {parts.MOST_PARTS} residual streams, not {count}")
+        width, query = len(op.query), self.storage.vector(op.query)
+        where = {"x": self._columns(op.x, op.parts.start * width), "out": self._into_columns(op.out, op.to)}
+        threads = rows.threads_for(width, rows.NORM_THREADS)
+        self._emit_kernel(
+            op.out, parts.attend_to_parts, 1, threads, parts=count, query=query, width=width, eps=op.eps, **where
+        )
+
+    @_add.register
+    def _tanh_gates(self, op: ops.TanhGates, later: Sequence[Op]) -> None:
+        where = {"x": self._source(op.x), "gates": self._source(op.gates), "out": self._output(op.out, later)}
+        self._elementwise(op.out, parts.tanh_gates, **where)
+
+    @_add.register
+    def _pick_columns(self, op: ops.PickColumns, later: Sequence[Op]) -> None:
+        count, out = len(op.sources), self._target(op.out, F32)
+        where = {"x": self.storage.rows(op.x), "x_stride": stride_of(op.x), "out": out.data, "stride": out.stride}
+        where |= {"sources": self.storage.vector(op.sources), "targets": self.storage.vector(op.targets)}
+        (_, blocks), threads = rows.by_parts(1, 4 * count)
+        self._emit_kernel(op.out, rows.pick_columns, blocks, threads, count=count, **where)
+
+    @_add.register
+    def _convolve(self, op: ops.Convolve, later: Sequence[Op]) -> None:
+        (taps, width), out = op.weights.shape, self._into_columns(op.out, op.to)
+        sizes = taps, op.dilation, op.heads and width // op.heads
+        how = convolution.Taps(
+            self.storage.vector(op.weights.ravel()), *sizes, op.gain, int(op.has_silu), int(op.residual), out.data
+        )
+        where = {"x": self._columns(op.x, op.first), "slots": self.states.slots(op.column), "how": how, "out": out}
+        (_, blocks), threads = rows.by_parts(1, width)
+        self._emit_kernel(op.out, convolution.convolve_rows, blocks, threads, width=width, **where)
+
+    @_add.register
+    def _look_up_ngrams(self, op: ops.LookUpNgrams, later: Sequence[Op]) -> None:
+        out = self._target(op.out, F32).data[:, : op.out.width]
+        self._loaders.append(lambda batch: device.upload(out, self.states.history.look_up(op, batch)))
+
+    @_add.register
+    def _matmul_by_head(self, op: ops.MatmulByHead, later: Sequence[Op]) -> None:
+        layer, storage = heads.HeadProducts(op, self.storage), self.storage
+        [x] = self._matmul_inputs(op.x, [layer.input_form]).values()
+        self._emit(op.out, lambda step, count: layer.launch(count, x), *layer.kernels)
+        self._defer(
+            op.out,
+            lambda step, count: Source(storage.scratch["partials"], op.out.width, gain=float(1 / INPUT_SCALE)),
+            later,
         )
 
     @_add.register
@@ -96,10 +161,9 @@ class Lowering(LaunchList):
 
     @_add.register
     def _copy_columns(self, op: ops.CopyColumns, later: Sequence[Op]) -> None:
-        x, out = Source(self.storage.rows(op.x).flatten()[op.first :], stride_of(op.x)), self._target(op.out, F32)
-        (_, parts), threads = rows.by_parts(1, op.width)
-        where = {"x": x, "out": out._replace(data=out.data.flatten()[op.to :]), "chosen": None, "chooses": 0}
-        self._emit_kernel(op.out, rows.copy_rows, parts, threads, width=op.width, **where)
+        (_, blocks), threads = rows.by_parts(1, op.width)
+        where = {"x": self._columns(op.x, op.first), "out": self._into_columns(op.out, op.to)}
+        self._emit_kernel(op.out, rows.copy_rows, blocks, threads, width=op.width, chosen=None, chooses=0, **where)
 
     @_add.register
     def _soft_cap(self, op: ops.SoftCap, later: Sequence[Op]) -> None:
@@ -117,19 +181,34 @@ class Lowering(LaunchList):
 
     @_add.register
     def _sigmoid_gate(self, op: ops.SigmoidGate, later: Sequence[Op]) -> None:
-        x, gates, is_one = self._source(op.x), self._source(op.gate), int(op.gate.width == 1)
+        x, gates, how = self._source(op.x), self._source(op.gate), parts.Gates(op.gate_start, op.span, op.gain)
         residual, out = self.storage.rows(op.out) if op.residual else None, self._output(op.out, later)
         where = {"x": x, "gates": gates, "residual": residual, "out": out}
-        self._elementwise(op.x, rows.sigmoid_gate, is_one=is_one, adds=int(op.residual), **where)
+        self._elementwise(op.out, parts.sigmoid_gate, x_width=op.x.width, how=how, adds=int(op.residual), **where)
+
+    @_add.register
+    def _send_to_host(self, op: ops.SendToHost, later: Sequence[Op]) -> None:
+        sources = [self.storage.rows(buffer)[:, : buffer.width] for buffer in (op.x, op.scores)]
+
+        def launch(step: Step, count: int) -> None:
+            count = self.loaded.sampled_rows if op.x.sampled_only else self.loaded.rows
+            self._sent = [device.download(source[:count]) for source in sources], device.Event()
+
+        self._emit(op.x, launch, waits_for_host=True)
+        self._has_sent = True
 
     def _offload(self, op: ops.Experts) -> None:
-        x, scores, out = (self.storage.rows(buffer)[:, : buffer.width] for buffer in (op.x, op.scores, op.out))
+        """The host waits only for its rows, so the GPU meanwhile runs whatever has been queued since they were sent."""
+        if not self._has_sent:
+            self._add(ops.SendToHost(op.x, op.scores), [])
+        out, self._has_sent = self.storage.rows(op.out)[:, : op.out.width], False
 
         def launch(step: Step, count: int) -> None:
             assert self.host
-            count = self.loaded.sampled_rows if op.x.sampled_only else self.loaded.rows
-            sums = device.to_device(self.host.compute(op, *device.to_host(x[:count], scores[:count])))
-            (out[:count].add_ if op.residual else out[:count].copy_)(sums)
+            (x, scores), arrived = self._sent
+            arrived.wait()
+            sums = device.to_device(self.host.compute(op, x.numpy(), scores.numpy()))
+            (out[: len(x)].add_ if op.residual else out[: len(x)].copy_)(sums)
 
         self._emit(op.x, launch, waits_for_host=True)
 
@@ -144,10 +223,12 @@ class Lowering(LaunchList):
         self._emit(op.x, lambda step, count: layer.launch(count, inputs, scores(step, count)), *layer.kernels)
 
     @_add.register
-    def _delta_net(self, op: ops.DeltaNet, later: Sequence[Op]) -> None:
+    def _linear_attention(self, op: ops.LinearAttention, later: Sequence[Op]) -> None:
         layer = self.states.add_layer(op, self.storage)
         x, out = self._source(op.x), self._output(op.out, later)
-        self._emit(op.x, lambda step, count: layer.launch(count, step.chunks, x(step, count), out), *delta_net.KERNELS)
+        self._emit(
+            op.x, lambda step, count: layer.launch(count, step.chunks, x(step, count), out), *linear_attention.KERNELS
+        )
 
     @_add.register
     def _select_sampled(self, op: ops.SelectSampled, later: Sequence[Op]) -> None:
@@ -157,13 +238,13 @@ class Lowering(LaunchList):
     @_add.register
     def _matmul(self, op: ops.Matmul, later: Sequence[Op]) -> None:
         storage, stride = self.storage, stride_of(op.out)
-        parts = [storage.packed(stack) for stack in stacks(op.weights)]
-        inputs = self._matmul_inputs(op.x, {input_form(part.type) for part in parts})
-        self.products.append((op, product := plans.Product(parts, storage.most_rows(op.out), self.choices, op.spans)))
+        packed = [storage.packed(stack) for stack in stacks(op.weights)]
+        inputs = self._matmul_inputs(op.x, {input_form(part.type) for part in packed})
+        self.products.append((op, product := plans.Product(packed, storage.most_rows(op.out), self.choices, op.spans)))
         storage.reserve("partials", stride * product.partial_rows)
         self.kernels.update(product.kernels)
         low_rank = self._adapters(op) if op.adapters else None
-        for part in parts:
+        for part in packed:
             if self._is_fast and storage.most_rows(op.out) >= fast_prefill.LEAST_ROWS:
                 storage.reserve("torch", fast_prefill.unpacked_elements(part) // 2)
                 self.kernels.add(unpacking.UNPACK[part.type])
@@ -176,7 +257,7 @@ class Lowering(LaunchList):
 
         def launch(step: Step, count: int) -> None:
             partials, first = storage.scratch["partials"], 0
-            for part in parts:
+            for part in packed:
                 x = inputs[input_form(part.type)]
                 if part.order is not None:
                     x = ordering.in_order(x, count, part.order, storage.scratch[ordering.SCRATCH])
@@ -201,86 +282,10 @@ class Lowering(LaunchList):
         self._defer(op.out, result, later)
 
     @_add.register
-    def _rope_angles(self, op: ops.RopeAngles, later: Sequence[Op]) -> None:
-        frequencies, pairs = self.storage.vector(op.frequencies), len(op.frequencies)
-        positions = rope.Positions(self.inputs.rows[step_inputs.POSITION :], step_inputs.ROW_FIELDS)
-        if op.axes:
-            axes = self.storage.vector(np.array(op.axes, np.float32))
-            positions = rope.Positions(self._coordinates, step_inputs.AXES, axes, 1)
-        out, threads = self._target(op.out, F32), rows.threads_for(4 * pairs)
-        where = {"positions": positions, "frequencies": frequencies, "out": out.data, "stride": out.stride}
-        self._emit_kernel(op.out, rope.rope_angles, 1, threads, pairs=pairs, gain=op.gain, **where)
-
-    @_add.register
-    def _rope_store(self, op: ops.RopeStore, later: Sequence[Op]) -> None:
-        (pool, inputs, quantised), width = self._cache(op), op.angles.width
-        if width % 8:
-            raise ValueError(f"the GPU kernels rotate a multiple of 8 channels of a head, not {width}")
-        x, qkv, angles = self._source(op.qkv), self.storage.rows(op.qkv), self.storage.rows(op.angles)
-        query_norm, key_norm = (None if v is None else self.storage.vector(v) for v in (op.query_norm, op.key_norm))
-        has_query, has_key = int(query_norm is not None), int(key_norm is not None)
-        norms = rope.HeadNorms(query_norm, has_query, key_norm, has_key, int(op.norms_values), op.eps)
-        keys = pool.keys(op.layer)
-        if op.queries_only:
-            keys = keys._replace(kv_heads=0)
-        if quantised:
-            keys = keys._replace(page_stride=0)
-        _, parts = rows.by_heads(1, op.heads + 2 * keys.kv_heads)
-        where = {"x": x, "qkv": qkv, "angles": angles, "angles_stride": angles.shape[1], "rows": inputs.rows}
-        where |= {"keys": keys, "norms": norms, "scales": rope.QueryScales(None, 0)}
-        if (scale := op.query_scale) != ops.UNSCALED:
-            table = self.storage.vector(scale.table(self._limits.context_tokens))
-            where["scales"] = rope.QueryScales(table, scale.period)
-        self._emit_kernel(op.qkv, rope.rope_store, parts, heads=op.heads, rotated=width // 2, **where)
-        if quantised:
-            self._emit(op.qkv, quantised.storer(qkv, op.heads, keys.kv_heads, inputs.rows), *quantised.store_kernels)
-
-    @_add.register
-    def _attention(self, op: ops.Attention, later: Sequence[Op]) -> None:
-        storage, (pool, inputs, quantised) = self.storage, self._cache(op)
-        qkv, out = storage.rows(op.qkv), self._output(op.out, later)
-        window = self._kv.window if op.sliding else op.window
-        keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
-        queries = launching.queries_of(qkv, self._group(op), keys.head_size, op.reach)
-        kernel_of = quantised.attention_kernel if quantised else partial(launching.f16_kernel, keys.head_size)
-        decode, prefill = kernel_of(DECODE), kernel_of(PREFILL)
-        names = [f"{each.kernel.name}, {op.heads} heads on {keys.kv_heads}" for each in (decode, prefill)]
-        self.attentions |= {names[DECODE]: (op, decode), names[PREFILL]: (op, prefill)}
-
-        def plan(kind: int) -> launching.Plan:
-            return tuned_or_first(self.choices, names[kind], (decode, prefill)[kind].plans())
-
-        sinks = None if op.sinks is None else storage.vector(op.sinks)
-        storage.reserve("partial sums", inputs.max_partials * op.heads * keys.head_size)
-        storage.reserve("partial weights", inputs.max_partials * op.heads * 2)
-        is_plain = not op.sliding and sinks is None and not quantised and device.is_ampere_or_newer()
-        if suits_torch := self._is_fast and is_plain and keys.head_size <= fast_prefill.MAX_HEAD_SIZE:
-            storage.reserve("torch", fast_prefill.gathered_elements(self._kv.heads(op.layer), self._limits) // 2)
-        if rotated := quantised if is_quantised(self._kv.format.values) else None:
-            storage.reserve("partials", storage.most_rows(op.out) * out.stride)
-            self.kernels.add(undo_hadamard)
-
-        def launch(step: Step, count: int) -> None:
-            step = (op.qkv.sampled_only and step.of_sampled) or step
-            sums, weights = storage.scratch["partial sums"], storage.scratch["partial weights"]
-            partials = paged.Partials(sums, weights, sinks, int(sinks is not None))
-            attended = Target(storage.scratch["partials"], out.stride, F32) if rotated else out
-            where = {"work": inputs.work, "queries": queries, "partials": partials, "out": attended}
-            if step.decode_items:
-                decode.launch(plan(DECODE), step.decode_items, keys, **where)
-                launching.merge(count, inputs.rows, partials, op.heads, keys, attended)
-            sees_all = all(chunk.position + chunk.length <= keys.window for chunk in step.prefill_chunks)
-            is_causal = not (op.is_two_way and any(chunk.two_way_end for chunk in step.prefill_chunks))
-            if suits_torch and self._uses_torch(step, count) and sees_all and is_causal:
-                for chunk in step.prefill_chunks:
-                    scratch = storage.scratch["torch"]
-                    fast_prefill.attend(chunk, inputs.work, qkv, op.heads, pool, op.layer, out, scratch)
-            elif step.prefill_items:
-                prefill.launch(plan(PREFILL), step.prefill_items, keys, **where)
-            if rotated:
-                rotated.undo_hadamard(count, attended.data, op.heads, out)
-
-        self._emit(op.qkv, launch, paged.merge_partials, decode.kernel, prefill.kernel)
+    def _attention(
+        self, op: ops.RopeAngles | ops.RopeStore | ops.SelectTokens | ops.Attention, later: Sequence[Op]
+    ) -> None:
+        self._add_attention(op, later)
 
     @_add.register
     def _clustered_logits(self, op: ops.ClusteredLogits, later: Sequence[Op]) -> None:

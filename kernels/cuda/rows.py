@@ -11,7 +11,6 @@ from warmslot.kernels.cuda.matmul.activations import (
     Source,
     Target,
     add_products,
-    add_times,
     fetch,
     products,
     put_4,
@@ -19,7 +18,7 @@ from warmslot.kernels.cuda.matmul.activations import (
 )
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, shared_start
-from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
 from warmslot.kernels.ops import ERFC_RATE, ERFC_TERMS
 
 THREADS, NORM_THREADS, HEADS_PER_BLOCK = 256, 1024, 4
@@ -66,13 +65,13 @@ def sigmoid(value: Any) -> Any:
 
 
 @device_function
-def _sigmoids(four: Any) -> Any:
+def sigmoids(four: Any) -> Any:
     return sigmoid(four[0]), sigmoid(four[1]), sigmoid(four[2]), sigmoid(four[3])
 
 
 @device_function
 def silu(four: Any) -> Any:
-    return products(four, _sigmoids(four))
+    return products(four, sigmoids(four))
 
 
 @device_function
@@ -101,12 +100,34 @@ def _exact_gelu(value: Any) -> Any:
     return p.fma(p.mul(p.mul(series, t), size), decay, p.maximum(value, ZERO))
 
 
+@device_function
+def relu2(value: Any) -> Any:
+    return p.choose(value < ZERO, ZERO, p.mul(value, value))
+
+
 @kernel(THREADS, lockstep=True)
-def exact_gelu(x: Source, width: int, out: Target) -> None:
+def activate(x: Source, width: int, is_gelu: int, is_silu: int, out: Target) -> None:
     p.follow_previous_kernel()
     row, column, live = place(width)
-    a, b, c, d = fetch(x, row, column, live)
-    put_4(out, row, column, (_exact_gelu(a), _exact_gelu(b), _exact_gelu(c), _exact_gelu(d)), live)
+    a, b, c, d = four = fetch(x, row, column, live)
+    if is_gelu:
+        four = _exact_gelu(a), _exact_gelu(b), _exact_gelu(c), _exact_gelu(d)
+    else:
+        four = silu(four) if is_silu else (relu2(a), relu2(b), relu2(c), relu2(d))
+    put_4(out, row, column, four, live)
+
+
+@kernel(THREADS, lockstep=True)
+def pick_columns(
+    x: Floats, x_stride: int, sources: Words, targets: Words, count: int, out: Floats, stride: int
+) -> None:
+    """A thread copies one value."""
+    p.follow_previous_kernel()
+    row, part, _ = p.block_index()
+    index = part * p.block_size() + p.thread_index()
+    live = index < count
+    value = p.load_float(x, row * x_stride + np.int64(p.load_word(sources, index, live)), live)
+    p.store_float(out, row * stride + np.int64(p.load_word(targets, index, live)), value, live)
 
 
 @kernel(THREADS, lockstep=True)
@@ -117,29 +138,23 @@ def look_up(table: Floats, coordinates: Ints, width: int, out: Target) -> None:
 
 
 @device_function
-def _tanh(value: Any) -> Any:
+def tanh(value: Any) -> Any:
     """Takes a series near zero, where 2 sigmoid(2 x) - 1 would cancel."""
     square = p.mul(value, value)
     series = p.mul(value, p.fma(square, p.fma(square, _TWO_FIFTEENTHS, _MINUS_THIRD), ONE))
     return p.choose(p.maximum(value, -value) < _SERIES_BOUND, series, p.fma(sigmoid(p.mul(value, _TWO)), _TWO, -ONE))
 
 
+@device_function
+def tanhs(four: Any) -> Any:
+    return tanh(four[0]), tanh(four[1]), tanh(four[2]), tanh(four[3])
+
+
 @kernel(THREADS, lockstep=True)
 def soft_cap(x: Source, width: int, cap: float, out: Target) -> None:
     p.follow_previous_kernel()
     row, column, live = place(width)
-    a, b, c, d = times(fetch(x, row, column, live), p.divide(ONE, cap))
-    put_4(out, row, column, times((_tanh(a), _tanh(b), _tanh(c), _tanh(d)), cap), live)
-
-
-@kernel(THREADS, lockstep=True)
-def sigmoid_gate(x: Source, gates: Source, is_one: int, width: int, residual: Floats, adds: int, out: Target) -> None:
-    p.follow_previous_kernel()
-    row, column, live = place(width)
-    values, four = fetch(x, row, column, live), fetch(gates, row, 0 if is_one else column, live)
-    before = p.load_4_floats(residual, row * out.stride + column, live & (adds != 0))
-    gated = products(values, _sigmoids((four[0], four[0], four[0], four[0]) if is_one else four))
-    put_4(out, row, column, add_times(before, gated, ONE), live)
+    put_4(out, row, column, times(tanhs(times(fetch(x, row, column, live), p.divide(ONE, cap))), cap), live)
 
 
 @device_function
@@ -162,7 +177,7 @@ def norm_factor(squares: Any, count: Any, eps: Any) -> Any:
 
 
 @device_function
-def _block_sum(value: Any, totals: Any) -> Any:
+def block_sum(value: Any, totals: Any) -> Any:
     """`totals` is shared memory with a float for each warp."""
     lane = p.thread_index() & 31
     p.share_float(totals + 4 * p.warp_index(), warp_sum(value), lane == 0)
@@ -180,12 +195,12 @@ def layer_norm(x: Source, width: int, stream: Floats, weight: Floats, bias: Floa
         four = fetch(x, row, first + own, first + own < width)
         p.store_4_floats(stream, row * x.stride + first + own, four, first + own < width)
         total, first = total + (four[0] + four[1]) + (four[2] + four[3]), first + step
-    mean, first = p.divide(_block_sum(total, shared), np.float32(width)), 0
+    mean, first = p.divide(block_sum(total, shared), np.float32(width)), 0
     while first < width:
         a, b, c, d = p.load_4_floats(stream, row * x.stride + first + own, first + own < width)
         squares = p.choose(first + own < width, add_squares(squares, (a - mean, b - mean, c - mean, d - mean)), squares)
         first += step
-    factor, first = norm_factor(_block_sum(squares, shared + 4 * 32), width, eps), 0
+    factor, first = norm_factor(block_sum(squares, shared + 4 * 32), width, eps), 0
     while first < width:
         column = first + own
         live, first = column < width, first + step
@@ -195,7 +210,7 @@ def layer_norm(x: Source, width: int, stream: Floats, weight: Floats, bias: Floa
 
 
 @kernel(NORM_THREADS, lockstep=True, shared_bytes=NORM_THREADS // 32 * 4)
-def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, out: Target) -> None:
+def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, is_wide: int, eps: float, out: Target) -> None:
     """A block normalises `width` columns of `x`, and also stores them, with their residual added, in `stream`."""
     p.follow_previous_kernel()
     row, squares, first, start = p.block_index()[0], ZERO, 0, p.block_index()[1] * width
@@ -204,9 +219,10 @@ def rms_norm(x: Source, width: int, stream: Floats, weight: Floats, eps: float, 
         four = fetch(x, row, start + column, column < width)
         p.store_4_floats(stream, row * x.stride + start + column, four, column < width)
         squares, first = add_squares(squares, four), first + 4 * p.block_size()
-    factor, first = norm_factor(_block_sum(squares, shared_start()), width, eps), 0
+    factor, first = norm_factor(block_sum(squares, shared_start()), width, eps), 0
     while first < width:
         column = first + 4 * p.thread_index()
         live, first = column < width, first + 4 * p.block_size()
         four = p.load_4_floats(stream, row * x.stride + start + column, live)
-        put_4(out, row, start + column, products(times(four, factor), p.load_4_floats(weight, column, live)), live)
+        weights = p.load_4_floats(weight, start * is_wide + column, live)
+        put_4(out, row, start + column, products(times(four, factor), weights), live)

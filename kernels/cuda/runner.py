@@ -66,8 +66,6 @@ class _Submitted(NamedTuple):
 class CudaRunner(ModelRunner):
     """Runs a model on one GPU, and replays its steps as CUDA graphs."""
 
-    steps_in_flight = 2
-
     def __init__(
         self,
         ops: Sequence[Op],
@@ -94,6 +92,7 @@ class CudaRunner(ModelRunner):
         for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             kernel.prepare()
         device.Event().wait()  # a kernel may read its weights before the work ahead of it has ended
+        self.steps_in_flight = 1 if lowering.has_ngrams else 2  # the host must see a token to look its n-grams up
         self._calls = lru_cache(MOST_GRAPHS)(lowering.calls)
         of_all_rows = [product for op, product in lowering.products if not op.out.sampled_only]
         self.step_sizes = step_sizes(of_all_rows, lowering.choices)

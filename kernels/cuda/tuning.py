@@ -41,11 +41,13 @@ Trials = Iterator[tuple[str, Choice]]
 def choice_names(op_list: Sequence[ops.Op], kv: KvShape, limits: EngineLimits) -> set[str]:
     model = Lowering(op_list, kv, limits, False, device.without_memory, {})
     names = {each.choice_name(size) for _, each in model.products for size in batch_sizes(each.most_tokens)}
-    return names | {name for name, (_, kernel) in model.attentions.items() if _is_tuned(kernel)}
+    return names | {name for name, (op, kernel) in model.attentions.items() if _is_tuned(op, kernel)}
 
 
-def _is_tuned(kernel: AttentionKernel) -> bool:
-    return kernel.more is None and len(kernel.plans()) > 1
+def _is_tuned(op: ops.Attention, kernel: AttentionKernel) -> bool:
+    """The trials run plain attention in f16."""
+    is_plain = not (op.is_sparse or op.relative or kernel.heads.latent_size)
+    return is_plain and kernel.more is None and len(kernel.plans()) > 1
 
 
 def tune(
@@ -56,7 +58,7 @@ def tune(
     alike = defaultdict(list)
     for op, product in model.products:
         alike[product.name].append((op, product))
-    attentions = [(name, op, kernel) for name, (op, kernel) in model.attentions.items() if _is_tuned(kernel)]
+    attentions = [(name, op, kernel) for name, (op, kernel) in model.attentions.items() if _is_tuned(op, kernel)]
     shapes = [partial(_attention_trials, *each, kv, limits) for each in attentions]
     shapes += [partial(_matmul_trials, each) for each in alike.values()]
     choices = {}

@@ -2,17 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from warmslot.kernels import ops
 from warmslot.kernels.interface import SequenceChunk
 from warmslot.kernels.kv_codec import KEYS, VALUES, Bytes, Floats, decode, encode, hadamard, layer_rows, sides
-from warmslot.kernels.kv_format import GROUP_TOKENS, is_grouped, is_quantised
+from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, is_grouped, is_quantised
 from warmslot.kernels.kv_spec import KvShape, RingShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
 from warmslot.kernels.reference.state import State
+
+
+class RowExtras(NamedTuple):
+    """What a chunk's rows may bring to attention beside their queries."""
+
+    chosen: NDArray[np.bool_] | None
+    relative: torch.Tensor | None
+    sinks: torch.Tensor | None
 
 
 class Cache:
@@ -24,7 +34,8 @@ class Cache:
 
     def rotated(self, op: ops.RopeStore | ops.Attention, side: int, heads: Floats) -> Floats:
         """Applies the Hadamard rotation if the layer stores that side quantised."""
-        return hadamard(heads) if is_quantised(self._kv.format.types[side]) and not op.sliding else heads
+        is_rotated = not op.sliding and is_quantised(self._kv.group_of(op.layer).format.types[side])
+        return hadamard(heads) if is_rotated else heads
 
     def blob(self, page: int, count: int) -> bytes:
         rows = self.pages[page][:count].copy()
@@ -37,9 +48,10 @@ class Cache:
     def store(self, op: ops.RopeStore, chunk: SequenceChunk, keys_and_values: Floats) -> None:
         kv, positions = self._kv, range(chunk.position, chunk.end)
         ring = kv.window_ring if op.sliding else kv.tail_ring
-        for side, kind in enumerate(kv.format.types):
+        is_keys_only = len(keys_and_values) == 1
+        for side, kind in enumerate([KvFormat().keys] if is_keys_only else kv.format.types):
             heads = self.rotated(op, side, keys_and_values[side])
-            if ring.pages.paged:
+            if ring.pages.paged and not is_keys_only:
                 blobs = [self._states[chunk.state].token_blob(ring, at) for at in positions]
                 _write(ring.pages, blobs, op.layer, side, encode(ring.pages.format.keys, heads, side == KEYS))
             if op.sliding:
@@ -51,7 +63,17 @@ class Cache:
                 blobs = [self.pages[chunk.pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] for at in positions]
                 _write(kv, blobs, op.layer, side, encode(kind, heads, side == KEYS))
 
-    def attend(self, op: ops.Attention, chunk: SequenceChunk, queries: torch.Tensor) -> torch.Tensor:
+    def select(self, op: ops.SelectTokens, chunk: SequenceChunk, queries: torch.Tensor) -> NDArray[np.bool_]:
+        """Returns for each query whether it has chosen each token up to the chunk's end."""
+        keys = torch.tensor(self._in_pages(chunk, chunk.end, op.layer, KEYS))[0, op.group_size - 1 :: op.group_size]
+        chosen = np.ones((len(queries), chunk.end), bool)
+        for position, own, scores in zip(range(chunk.position, chunk.end), chosen, queries @ keys.T, strict=True):
+            complete = scores.relu().sum(0)[: (position + 1) // op.group_size]
+            ranks = complete.argsort(descending=True, stable=True).argsort().repeat_interleave(op.group_size)
+            own[: len(ranks)] = (ranks < op.groups).numpy()
+        return chosen
+
+    def attend(self, op: ops.Attention, chunk: SequenceChunk, queries: torch.Tensor, rows: RowExtras) -> torch.Tensor:
         kv, positions = self._kv, np.arange(chunk.position, chunk.position + len(queries))
         kv_heads, head_size = kv.heads(op.layer, op.sliding)
         ring, end = kv.window_ring if op.sliding else kv.tail_ring, positions[-1] + 1
@@ -67,6 +89,8 @@ class Cache:
         in_pages, in_ring = (paged >= first_tokens) & (paged < starts), (exact < first_tokens) | (exact >= starts)
         is_seen = np.concatenate([in_pages, in_ring], 1)
         is_seen &= (distance >= (positions - lasts)[:, None]) & (distance < (op.window or end))
+        if rows.chosen is not None:
+            is_seen &= rows.chosen[:, np.concatenate([paged, exact])]
 
         def heads(side: int) -> torch.Tensor:
             parts = [self._in_pages(chunk, len(paged), op.layer, side)] if len(paged) else []
@@ -74,10 +98,17 @@ class Cache:
             return torch.tensor(np.concatenate(parts, 1)).repeat_interleave(op.heads // kv_heads, 0)
 
         scores = torch.einsum("qhd,hkd->hqk", queries, heads(KEYS)) / head_size**0.5
+        if rows.relative is not None and op.distances is not None:
+            table = torch.tensor(np.pad(op.distances, ((0, 1), (0, 0)))[distance.clip(0, len(op.distances))])
+            scores += torch.einsum("qhd,qkd->hqk", rows.relative.unflatten(1, (op.heads, -1)), table)
         scores.masked_fill_(torch.tensor(~is_seen), -torch.inf)
         if op.sinks is not None:
             scores = torch.cat([scores, torch.tensor(op.sinks)[:, None, None].expand(-1, len(queries), 1)], -1)
-        out = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : is_seen.shape[1]], heads(VALUES))
+        if rows.sinks is not None:
+            scores = torch.cat([scores, rows.sinks.T[..., None]], -1)
+        is_keys_only = not op.sliding and op.layer in kv.keys_only
+        values = heads(KEYS)[..., -op.out.width // op.heads :] if is_keys_only else heads(VALUES)
+        out = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : is_seen.shape[1]], values)
         return torch.tensor(self.rotated(op, VALUES, out.numpy())).flatten(1)
 
     def _pack(self, chunk: SequenceChunk, index: int, layer: int, side: int) -> None:
@@ -95,7 +126,7 @@ class Cache:
         return decode(kv.format.keys, layer_rows(kv, blob, layer, side), kv.paged[layer].head_size, side == KEYS)
 
     def _in_pages(self, chunk: SequenceChunk, count: int, layer: int, side: int) -> Floats:
-        kind, (kv_heads, head_size) = self._kv.format.types[side], self._kv.paged[layer]
+        kind, (kv_heads, head_size) = self._kv.group_of(layer).format.types[side], self._kv.paged[layer]
         blob = np.stack([self.pages[page] for page in chunk.pages[is_grouped(kind) :][: pages_for(count)]])
         rows = layer_rows(self._kv, blob, layer, side)[:, :count]
         if is_grouped(kind):

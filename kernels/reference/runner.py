@@ -8,26 +8,22 @@ from functools import partial, singledispatchmethod
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import gelu, layer_norm, silu
+from torch.nn.functional import layer_norm, silu
 
 from warmslot.kernels import kv_codec, ops
 from warmslot.kernels.interface import BlockingRunner, KvBlob, SequenceChunk, adapter_scales, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.layouts import BLOCK, INTEGER_TYPES, LAYOUTS, WeightType
-from warmslot.kernels.reference.attention import Cache
+from warmslot.kernels.reference.attention import Cache, RowExtras
+from warmslot.kernels.reference.experts import ACTIVATIONS, activated, route
 from warmslot.kernels.reference.sampling import sample
-from warmslot.kernels.reference.state import State, delta_rule
+from warmslot.kernels.reference.state import State, linear_attention
 from warmslot.kernels.reference.weights import dequantise
 from warmslot.kernels.sampler_io import SamplerOutput
 from warmslot.kernels.weights import Weight
 
 NUMERICS_VERSION = 2
 """Raise it with any change that can alter a bit of KV, since it goes into the hashes of stored pages."""
-
-_ACTIVATIONS: dict[ops.Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": silu,
-    "gelu_tanh": partial(gelu, approximate="tanh"),
-}
 
 
 def round_to_int8_blocks(x: torch.Tensor, columns: int = BLOCK) -> torch.Tensor:
@@ -79,6 +75,7 @@ class ReferenceRunner(BlockingRunner):
         self._values: dict[ops.Buffer, torch.Tensor] = {}
         self._batch: Sequence[SequenceChunk] = ()
         self._outputs: list[SamplerOutput] = []
+        self._chosen: list[NDArray[np.bool_]] = []  # by the last `SelectTokens`, for each chunk
 
     def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         self._batch, self._outputs = batch, []
@@ -137,6 +134,16 @@ class ReferenceRunner(BlockingRunner):
     def _heads(self, op: ops.RopeStore | ops.Attention) -> torch.Tensor:
         return self._values[op.qkv].unflatten(1, (-1, self._kv.heads(op.layer, op.sliding).head_size))
 
+    def _positions(self) -> torch.Tensor:
+        return torch.cat([torch.arange(chunk.position, chunk.end) for chunk in self._batch])
+
+    def _put(self, buffer: ops.Buffer, to: int | list[int], values: torch.Tensor) -> None:
+        """Writes the listed columns, or those from `to` on, and keeps the others."""
+        out = self._values.get(buffer)
+        out = out.clone() if out is not None and len(out) == len(values) else torch.zeros(len(values), buffer.width)
+        out[:, to if isinstance(to, list) else slice(to, to + values.shape[1])] = values
+        self._values[buffer] = out
+
     def _input_of(self, weight: Weight, x: torch.Tensor, experts: torch.Tensor | int = 0) -> torch.Tensor:
         """Rounds the input in the blocks that the weight's order of columns makes."""
         if not (rounded := self._roundings.get(weight.type)):
@@ -180,13 +187,40 @@ class ReferenceRunner(BlockingRunner):
         self._values[op.out] = layer_norm(self._values[op.x], [op.x.width], weight, bias, op.eps)
 
     @_apply.register
-    def _gelu(self, op: ops.Gelu) -> None:
-        self._values[op.out] = gelu(self._values[op.x])
+    def _activate(self, op: ops.Activate) -> None:
+        self._values[op.out] = ACTIVATIONS[op.activation](self._values[op.x][:, : op.out.width])
 
     @_apply.register
     def _rms_norm(self, op: ops.RmsNorm) -> None:
-        parts = self._values[op.x].unflatten(1, (-1, len(op.weight)))
-        self._values[op.out] = rms_norm(parts, op.weight, op.eps).flatten(1)
+        parts = self._values[op.x].unflatten(1, (-1, size := op.size or len(op.weight)))
+        self._values[op.out] = rms_norm(parts, op.weight.reshape(-1, size), op.eps).flatten(1)
+
+    @_apply.register
+    def _clip_length(self, op: ops.ClipLength) -> None:
+        x = self._values[op.x][:, op.first : op.first + len(op.weight)] * torch.tensor(op.weight)
+        parts = x.unflatten(1, (-1, op.size))
+        clipped = (parts * (op.limit / (parts.norm(dim=2, keepdim=True) + 1e-6)).clamp(max=1)).flatten(1)
+        scales = 1 + op.growth * ((self._positions() + 1) / op.period).clamp(min=1).log()
+        self._put(op.out, op.to, clipped * scales[:, None])
+
+    @_apply.register
+    def _compare_parts(self, op: ops.CompareParts) -> None:
+        terms = (self._values[op.x] * self._values[op.y]).unflatten(1, (op.out.width, -1))
+        products = terms.sum(2) / terms.shape[2] ** 0.5
+        self._values[op.out] = products.sign() * products.abs().clamp(min=1e-6).sqrt()
+
+    @_apply.register
+    def _attend_to_parts(self, op: ops.AttendToParts) -> None:
+        parts = self._values[op.x].unflatten(1, (-1, width := len(op.query)))[:, list(op.parts)]
+        parts = rms_norm(parts, np.ones(1, np.float32), op.eps)
+        shares = (parts @ torch.tensor(op.query) / width**0.5).softmax(1)
+        self._put(op.out, op.to, (shares[..., None] * parts).sum(1))
+
+    @_apply.register
+    def _matmul_by_head(self, op: ops.MatmulByHead) -> None:
+        x = self._input_of(op.weight, self._values[op.x].unflatten(1, (op.heads, -1))[..., : op.weight.columns])
+        matrices = dequantise(op.weight).unflatten(0, (op.heads, -1))
+        self._values[op.out] = torch.einsum("rhc,hoc->rho", x, matrices).flatten(1)
 
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -203,14 +237,15 @@ class ReferenceRunner(BlockingRunner):
     def _act_and_mul(self, op: ops.ActAndMul) -> None:
         x, width = self._values[op.x], op.out.width
         up = self._values[op.up][:, op.up_start :] if op.up else x[:, width:]
-        self._values[op.out] = _ACTIVATIONS[op.activation](x[:, :width]) * up[:, :width]
+        self._values[op.out] = ACTIVATIONS[op.activation](x[:, :width]) * up[:, :width]
 
     @_apply.register
     def _copy_columns(self, op: ops.CopyColumns) -> None:
-        x, out = self._values[op.x], self._values.get(op.out)
-        out = out.clone() if out is not None and len(out) == len(x) else torch.zeros(len(x), op.out.width)
-        out[:, op.to : op.to + op.width] = x[:, op.first : op.first + op.width]
-        self._values[op.out] = out
+        self._put(op.out, op.to, self._values[op.x][:, op.first : op.first + op.width])
+
+    @_apply.register
+    def _pick_columns(self, op: ops.PickColumns) -> None:
+        self._put(op.out, op.targets.tolist(), self._values[op.x][:, op.sources.tolist()])
 
     @_apply.register
     def _add(self, op: ops.Add) -> None:
@@ -226,19 +261,24 @@ class ReferenceRunner(BlockingRunner):
 
     @_apply.register
     def _sigmoid_gate(self, op: ops.SigmoidGate) -> None:
-        out = self._values[op.x] * self._values[op.gate].sigmoid()
+        gates = self._values[op.gate][:, op.gate_start :].sigmoid().repeat_interleave(op.span, 1)
+        gated = op.gain * self._values[op.x].repeat(1, gates.shape[1] // op.x.width) * gates
+        out = gated.unflatten(1, (-1, op.out.width)).sum(1)
         self._values[op.out] = out + self._values[op.out] if op.residual else out
 
     @_apply.register
+    def _tanh_gates(self, op: ops.TanhGates) -> None:
+        (a, b), (f, g) = self._values[op.x].chunk(2, 1), self._values[op.gates].tanh().chunk(2, 1)
+        self._values[op.out] = (1 - f) * a + g * b
+
+    @_apply.register
+    def _send_to_host(self, op: ops.SendToHost) -> None: ...
+
+    @_apply.register
     def _experts(self, op: ops.Experts) -> None:
-        x, scores, count = self._values[op.x], self._values[op.scores], op.scores.width
-        chosen = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.used]
-        routing_weights = (
-            scores.gather(1, chosen).softmax(1) if op.renormalises else scores.softmax(1).gather(1, chosen)
-        )
-        if op.scales is not None:
-            routing_weights = routing_weights * torch.tensor(op.scales)[chosen]
-        weights = (op.gate, op.up, op.down)
+        x, count = self._values[op.x], op.scores.width
+        chosen, routing_weights = route(op, self._values[op.scores])
+        weights = (op.gate or op.up, op.up, op.down)
         matrices = [dequantise(weight).unflatten(0, (count, -1)) for weight in weights]
 
         def apply(part: int, experts: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -247,15 +287,11 @@ class ReferenceRunner(BlockingRunner):
 
         out = self._values[op.out].clone() if op.residual else torch.zeros(len(x), op.out.width)
         for experts, weight in zip(chosen.T, routing_weights.T, strict=True):
-            gate, up = apply(0, experts, x), apply(1, experts, x)
-            if op.limit:
-                gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit) + 1
-            gate = gate * (op.alpha * gate).sigmoid() if op.activation == "silu" else _ACTIVATIONS[op.activation](gate)
-            out += weight[:, None] * apply(2, experts, gate * up)
+            out += weight[:, None] * apply(2, experts, activated(op, apply(0, experts, x), apply(1, experts, x)))
         self._values[op.out] = out
 
     @_apply.register
-    def _delta_net(self, op: ops.DeltaNet) -> None:
+    def _linear_attention(self, op: ops.LinearAttention) -> None:
         out = []
         for chunk, own in self._by_chunk(self._values[op.x]):
             state, certain = self._states[chunk.state], len(own) - len(chunk.checks)
@@ -265,14 +301,28 @@ class ReferenceRunner(BlockingRunner):
                 if count >= certain:
                     earlier = state.before_drafts.setdefault(chunk.position + count, state.recurrent.clone())
                     earlier[op.layer] = state.recurrent[op.layer]
-                heads, gates = delta_rule(op, self._kv.recurrent, state.recurrent[op.layer], rows)
-                out.append(rms_norm(heads, op.norm, op.eps).flatten(1) * silu(gates))
+                heads, gates = linear_attention(op, self._kv.recurrent, state.recurrent[op.layer], rows)
+                out.append(
+                    rms_norm(heads, op.norm, op.eps).flatten(1)
+                    * (gates.sigmoid() if op.has_sigmoid_gate else silu(gates))
+                )
         self._values[op.out] = torch.cat(out)
 
     @_apply.register
+    def _convolve(self, op: ops.Convolve) -> None:
+        chunks = self._by_chunk(self._values[op.x])
+        out = op.gain * torch.cat([self._states[each.state].convolve(op, each.position, own) for each, own in chunks])
+        out = silu(out) if op.has_silu else out
+        self._put(op.out, op.to, out + self._values[op.out][:, op.to : op.to + out.shape[1]] if op.residual else out)
+
+    @_apply.register
+    def _look_up_ngrams(self, op: ops.LookUpNgrams) -> None:
+        rows = [row for chunk in self._batch for row in self._states[chunk.state].ngram_rows(op, chunk)]
+        self._values[op.out] = dequantise(op.table)[rows].view(-1, op.out.width)
+
+    @_apply.register
     def _rope_angles(self, op: ops.RopeAngles) -> None:
-        tokens = torch.cat([chunk.position + torch.arange(len(chunk.tokens)) for chunk in self._batch])
-        positions = tokens[:, None].repeat(1, len(op.frequencies)).float()
+        positions = self._positions()[:, None].repeat(1, len(op.frequencies)).float()
         for chunk, own in self._by_chunk(positions):
             if op.axes and chunk.coordinates is not None:
                 own[:] = torch.tensor(chunk.coordinates[:, op.axes])
@@ -291,19 +341,30 @@ class ReferenceRunner(BlockingRunner):
         heads[:, : op.heads] = torch.tensor(self._cache.rotated(op, kv_codec.KEYS, queries.numpy()))
         if op.queries_only:
             return
-        keys, values = heads[:, op.heads :].chunk(2, 1)
-        keys = rotate(rms_norm(keys, op.key_norm, op.eps), angles)
+        keys, *values = heads[:, op.heads :].split(self._kv.heads(op.layer, op.sliding).kv_heads, 1)
+        keys = rotate(rms_norm(keys, op.key_norm, op.eps), self._values[op.key_angles or op.angles])
         if op.norms_values:
-            values = rms_norm(values, np.ones(1, np.float32), op.eps)
-        for chunk, own in self._by_chunk(torch.stack([keys, values], 1)):
+            values = [rms_norm(values[0], np.ones(1, np.float32), op.eps)]
+        for chunk, own in self._by_chunk(torch.stack([keys, *values], 1)):
             self._cache.store(op, chunk, own.numpy().transpose(1, 2, 0, 3))
+
+    @_apply.register
+    def _select_tokens(self, op: ops.SelectTokens) -> None:
+        queries = self._values[op.qkv].unflatten(1, (op.heads + 1, -1))[:, : op.heads]
+        self._chosen = [self._cache.select(op, *each) for each in self._by_chunk(queries)]
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
         own, count = self._heads(op)[:, : op.heads], sum(len(chunk.tokens) for chunk in self._batch)
         queries, rows = torch.zeros(count, *own.shape[1:]), self._sampled_rows() if op.qkv.sampled_only else slice(None)
         queries[rows] = own
-        self._values[op.out] = torch.cat([self._cache.attend(op, *each) for each in self._by_chunk(queries)])[rows]
+        out, first = [], 0
+        for index, (chunk, own) in enumerate(self._by_chunk(queries)):
+            taken = slice(first, first := first + len(own))
+            relative, sinks = (self._values[each][taken] if each else None for each in (op.relative, op.row_sinks))
+            extras = RowExtras(self._chosen[index] if op.is_sparse else None, relative, sinks)
+            out.append(self._cache.attend(op, chunk, own, extras))
+        self._values[op.out] = torch.cat(out)[rows]
 
     @_apply.register
     def _select_sampled(self, op: ops.SelectSampled) -> None:

@@ -30,7 +30,7 @@ def test_quick_several_states_replay_their_own_drafts():
     """Each triple counts certain tokens, drafts and accepted drafts. The second state sits a step out."""
     steps = [(2, 3, 3), (1, 2, 1)], [(1, 3, 0), None], [(1, 1, 1), (3, 0, 0)], [(1, 0, 0), (1, 0, 0)]
     rng, kv, positions = np.random.default_rng(0), KvShape.uniform(1, 1, 16, recurrent=NET), [0, 0]
-    op = states.delta_net_op(rng, NET, 0)
+    op = states.linear_attention_op(rng, NET, 0)
     with CUDA.references([op], EngineLimits(8, 2, 64, 1, 2, 3), kv) as references:
         for step in steps:
             batch = []

@@ -19,7 +19,7 @@ from warmslot.kernels.reference.comparisons.decoder import Shape
 from warmslot.kernels.reference.comparisons.moe import Mixture
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
 from warmslot.kernels.reference.runner import ReferenceRunner
-from warmslot.kernels.rings import Ring
+from warmslot.kernels.states.rings import Ring
 
 NET, SLIDING = RecurrentShape(1, 1, 16, 1, 32, 4), Heads(2, 1, 16, 3, sliding=True, has_sinks=True)
 HYBRID = Shape("f16", SLIDING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2, 1, 32, 32))
@@ -33,7 +33,7 @@ HYBRID = Shape("f16", SLIDING, 32, 32, 2, NET, Mixture(("f16", "f16", "f16"), 2,
     ],
 )
 def test_quick_delta_net(shape, steps):
-    states.delta_net(CUDA, shape, steps)
+    states.linear_attention(CUDA, shape, steps)
 
 
 def test_quick_moving_states():

@@ -13,7 +13,15 @@ from warmslot.loading import builder
 from warmslot.loading.builder import Memory, plan_limits
 from warmslot.loading.devices import _fitted_to_host
 from warmslot.loading.offload import Offload
-from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, ModelWeights, RopeSpec
+from warmslot.models.spec import (
+    AttentionSpec,
+    LayerSpec,
+    LinearAttentionSpec,
+    MlpSpec,
+    ModelSpec,
+    ModelWeights,
+    RopeSpec,
+)
 
 GB = 10**9
 TOKEN_BYTES = 131_072
@@ -97,7 +105,7 @@ def test_on_the_host_every_slots_process_counts(monkeypatch):
 
 def test_states_and_their_copies_count(monkeypatch):
     """Of 157 MB each, as those of a 27B hybrid."""
-    recurrent = replace(LAYER, mixer=DeltaNetSpec(16, 128, 48, 128, 4))
+    recurrent = replace(LAYER, mixer=LinearAttentionSpec(16, 128, 48, 128, 4))
     hybrid = replace(WEIGHTS, spec=replace(WEIGHTS.spec, layers=(recurrent, recurrent, recurrent, LAYER) * 16))
     monkeypatch.setattr(builder, "available_memory_bytes", lambda: 19 * GB)
     assert plan_limits(hybrid, parse_flags(["-c", "4096", "--ctx-checkpoints", "0"], {})[0]).states == 4

@@ -9,7 +9,7 @@ from tests.engine.rig import ROOMY, Rig, make_request, prompt, with_states
 from tests.engine.test_embeddings import embedding, embedding_request
 from tests.engine.test_guidance import LINES, PIECES, guided
 from tests.structured.support import vocabulary_of
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import WITH_NEW_STATE, write_tiny_model
 from warmslot.cache.checkpoints.store import CheckpointSettings
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.loading.model import open_model
@@ -21,9 +21,10 @@ WINDOW = 24
 PROMPT_TOKENS, REPLY_TOKENS = 215, 60
 
 
-@pytest.fixture(
-    scope="module", params=["mistral", "qwen3_5", "qwen3_next", "gpt_oss", "gemma3", "gemma4", "gemma4_moe"]
-)
+FAMILIES = ["mistral", "qwen3_5", "qwen3_next", "gpt_oss", "gemma3", "gemma4", "gemma4_moe", *WITH_NEW_STATE]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
 def weights(request, tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
     weights = open_model(Settings.of(model=str(folder))).weights
@@ -65,7 +66,8 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
         rig.serve(first)
         whole = first.prompt + rig.tokens(first)
         taken = [each.position for each in rig.engine.checkpoints if each.is_lasting]
-        assert {50, 100, 150, 200, PROMPT_TOKENS - 1} < set(taken)
+        has_state = kv_shape(weights.spec).has_state
+        assert {50, 100, 150, 200, PROMPT_TOKENS - 1} < set(taken) or not has_state
         boundaries = {1, WINDOW, 2 * WINDOW, 64, 128, 192, 256, end, *taken, *(at + WINDOW for at in taken)}
         lengths = {at + offset for at in boundaries for offset in (-1, 0, 1)} & set(range(1, end + 2))
         for length in sorted(lengths, reverse=True):  # so that none finds the checkpoint of the one before
@@ -73,8 +75,8 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
                 cached_tokens = rig.serve(each).cached_tokens
                 assert rig.result(each) == cold(each)[0], length
                 nearest = max(at for at in [0, *taken] if at <= min(length, len(each.prompt) - 1))
-                assert nearest <= cached_tokens <= length
-        assert rig.engine.checkpoints.ram_bytes
+                assert (nearest if has_state else length - 1) <= cached_tokens <= length
+        assert rig.engine.checkpoints.ram_bytes or not has_state
 
 
 @pytest.mark.parametrize("ram_bytes", [0, None])

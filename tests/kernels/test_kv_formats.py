@@ -11,8 +11,8 @@ from warmslot.kernels.kv_codec import balance, decode, encode, hadamard
 from warmslot.kernels.kv_format import GROUP_TOKENS, KvFormat, KvType, code_bits, is_grouped, row_bytes
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS
-from warmslot.kernels.rings import Ring
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
+from warmslot.kernels.states.rings import Ring
 
 KVARN4 = KvFormat.of("kvarn4", "kvarn4", 1024)
 

@@ -33,7 +33,7 @@ class Layers:
             x, out = ops.Buffer(shape.channels + width + 2 * heads), ops.Buffer(width)
             vectors = floats(rng, shape.taps, shape.channels), -rng.random(heads, np.float32) / 8, floats(rng, heads)
             key_heads = tuple(head % shape.key_heads for head in range(heads))
-            self.ops.append(ops.DeltaNet(x, 1, *vectors, floats(rng, shape.value_size), 1e-6, key_heads, out))
+            self.ops.append(ops.LinearAttention(x, 1, *vectors, floats(rng, shape.value_size), 1e-6, key_heads, out))
             sources.append(x)
             self.outputs.append(out)
         if kv.sliding:

@@ -3,11 +3,11 @@
 from gguf import GGMLQuantizationType as TensorType
 
 from warmslot.models.architecture import expected_tensors
-from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from warmslot.models.spec import AttentionSpec, LayerSpec, LinearAttentionSpec, MlpSpec, ModelSpec, RopeSpec
 
 
 def qwen35_27b(layers=64):
-    mixers = [DeltaNetSpec(16, 128, 48, 128, 4)] * 3 + [AttentionSpec(24, 4, 256, RopeSpec((1.0,) * 32))]
+    mixers = [LinearAttentionSpec(16, 128, 48, 128, 4)] * 3 + [AttentionSpec(24, 4, 256, RopeSpec((1.0,) * 32))]
     blocks = tuple(LayerSpec(mixers[layer % 4], MlpSpec(17408)) for layer in range(layers))
     return ModelSpec("qwen35", blocks, 5120, 248320, 262144, 1e-6)
 

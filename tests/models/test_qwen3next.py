@@ -22,7 +22,7 @@ from warmslot.models.architecture import build_ops, kv_shape
 from warmslot.models.assembly import assemble
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.reading import arranged_gguf, arranged_hf, read_config
-from warmslot.models.spec import DeltaNetSpec, MoeSpec
+from warmslot.models.spec import LinearAttentionSpec, MoeSpec
 
 # Qwen/Qwen3-Next-80B-A3B-Instruct, without the ids of its special tokens.
 PUBLISHED = json.loads("""{
@@ -127,7 +127,7 @@ def test_experts_that_are_not_renormalised_and_dense_layers(tmp_path):
 def test_the_published_configuration_and_every_tensor_that_transformers_gives_it(published, tmp_path):
     assert published.layers_with("full") == list(range(3, 48, 4))
     assert (published.layers[0].mixer, published.experts) == (
-        DeltaNetSpec(16, 128, 32, 128, 4),
+        LinearAttentionSpec(16, 128, 32, 128, 4),
         MoeSpec(512, 10, 512, 512),
     )
     rope = published.attention[3].rope

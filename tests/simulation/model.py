@@ -17,8 +17,8 @@ from warmslot.kernels.interface import MAX_STEP_DRAFTS, BlockingRunner
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.rings import Ring
 from warmslot.kernels.sampler_io import SamplerOutput
+from warmslot.kernels.states.rings import Ring
 
 VOCAB_SIZE = 50
 STOP_TOKEN = 0

@@ -19,7 +19,7 @@ from warmslot.engine import engine
 from warmslot.engine.reuse import prefix
 from warmslot.engine.reuse.states import CheckpointedState
 from warmslot.engine.sequence import ActiveSequence
-from warmslot.kernels.rings import Ring
+from warmslot.kernels.states.rings import Ring
 from warmslot.scheduler.messages import Release
 from warmslot.scheduler.queue import Queue
 from warmslot.scheduler.scheduler import Scheduler

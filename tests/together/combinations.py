@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from tests.engine.rig import LOOKING_BACK, PLAIN, Rig, SteadyBudget, make_request, prompt
 from tests.engine.slot_rig import InlineSlot
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import WITH_NEW_STATE, write_tiny_model
 from tests.tiny_mtp import add_head
 from warmslot.cache.disk.store import DiskStore
 from warmslot.kernels.kv_format import KvFormat
@@ -20,7 +20,7 @@ from warmslot.models.architecture import kv_shape
 from warmslot.settings import DiskSettings, DraftSettings, Settings
 from warmslot.speculative.building import with_drafter
 
-FAMILIES = ("llama", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe")
+FAMILIES = ("llama", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe", *WITH_NEW_STATE)
 DRAFTERS = ((), ("ngram-simple",), ("draft-simple",), ("draft-mtp",), ("ngram-simple", "draft-mtp"))
 POOL_TOKENS = {"pool": 4096, "ram": 768, "recompute": 768, "disk": 4096}
 CHATS, END_OF_TURN = 3, 60
@@ -36,8 +36,8 @@ class Combination(NamedTuple):
     cancel_step: int | None
 
 
-def draw(rng, kv_types):
-    family = rng.choice(FAMILIES)
+def draw(rng, kv_types, families):
+    family = rng.choice(families)
     drafters = rng.choice(DRAFTERS if family.startswith("qwen3_5") else DRAFTERS[:3])
     kv_format = KvFormat.of(rng.choice(kv_types), rng.choice(kv_types), rng.choice((0, 64, 256)))
     shared_tokens, tier = rng.choice((0, 64, 200, 385)), rng.choice(list(POOL_TOKENS))
@@ -46,7 +46,8 @@ def draw(rng, kv_types):
 
 @cache
 def model_folder(scratch, family):
-    folder = write_tiny_model(scratch / family, family, head_dim=64, context=1024)
+    sizes = {} if "kv_lora_rank" in WITH_NEW_STATE.get(family, ()) else {"head_dim": 64}
+    folder = write_tiny_model(scratch / family, family, context=1024, **sizes)
     return add_head(folder) if family.startswith("qwen3_5") else folder
 
 
@@ -120,10 +121,10 @@ def run_together(rig, rng, requests, cancel_step):
     return ran[: len(requests)], ran[len(requests) :]
 
 
-def check(seed, kv_types, scratch, **fixed):
+def check(seed, kv_types, scratch, families=FAMILIES, **fixed):
     """Returns what it has exercised. `fixed` replaces parts of the drawn combination."""
     rng = random.Random(seed)
-    combination = draw(rng, kv_types)._replace(**fixed)
+    combination = draw(rng, kv_types, families)._replace(**fixed)
     settings = settings_for(combination, scratch, disk_folder := scratch / f"disk-{seed}")
     system = [*prompt(seed, combination.shared_tokens - 1), END_OF_TURN][: combination.shared_tokens]
     firsts = [turn(rng, system + prompt(rng.random(), rng.randint(400, 520) - len(system))) for _ in range(CHATS)]

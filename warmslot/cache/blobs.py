@@ -19,7 +19,7 @@ def can_shift(kv: KvShape) -> bool:
     """Tells whether a sequence keeps only the keys and values of every token, in pages or in a tail."""
     if isinstance(kv, DraftedKv) and (kv.hidden_size or kv.drafter.has_state):
         return False
-    return not (kv.recurrent.layers or kv.sliding)
+    return not (kv.recurrent.layers or kv.history.tokens or kv.sliding)
 
 
 def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:
@@ -30,14 +30,15 @@ def are_rows_finite(kv: KvShape, blob: KvBlob) -> bool:
         _is_finite(_floats(kind, rows, group.head_size), _BF16_EXPONENT if kind == "bf16" else _F16_EXPONENT)
         for part, own in row_parts(kv, blob)
         for group in part.groups
-        for kind, rows in zip(part.format.types, sides(part, own, group), strict=True)
+        for kind, rows in zip(group.format.types, sides(part, own, group), strict=True)
+        if rows.size
     )
 
 
 def is_state_finite(kv: KvShape, blob: KvBlob, position: int) -> bool:
     parts, hidden = state_parts(kv, blob, position)
     for part, own in parts:
-        floats, start = np.frombuffer(own, "<f4", part.recurrent_bytes // 4), part.recurrent_bytes
+        floats, start = np.frombuffer(own, "<f4", part.float_bytes // 4), part.float_bytes
         if not np.isfinite([floats.min(initial=0), floats.max(initial=0)]).all():
             return False
         for ring in part.rings:

@@ -44,7 +44,7 @@ def used_features(weights: ModelWeights, settings: DeviceSettings) -> set[str]:
     if weights.drafter:
         features |= features_of(drafter_ops(weights.drafter)) | ({"borrowed kv"} if weights.has_assistant else set())
     shapes = [kv_shape(each.spec) for each in (weights, weights.drafter) if each]
-    return features.union(*(kv_features(kv.format, heads.head_size) for kv in shapes for heads in kv.paged))
+    return features.union(*(kv_features(each.format, each.head_size) for kv in shapes for each in kv.groups))
 
 
 def preflight(

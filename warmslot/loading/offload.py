@@ -10,7 +10,7 @@ from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.ops import Op
 from warmslot.kernels.split import SplitPart, SplitRunner
 from warmslot.loading.parallel.shards import shard_of
-from warmslot.models.architecture import build_ops, kv_shape, layer_of, passed_rows
+from warmslot.models.architecture import block_of, build_ops, kv_shape, passed_rows
 from warmslot.models.spec import ModelSpec, ModelWeights
 from warmslot.settings import DeviceSettings
 from warmslot.speculative.building import with_drafter
@@ -20,10 +20,11 @@ Build = Callable[[Sequence[Op], KvShape], ModelRunner]
 
 def host_layers(spec: ModelSpec, gpu_layers: int) -> int:
     """Counts the first layers, which stay on the CPU. Each side needs paged KV, so it may be more than -ngl leaves."""
-    if not 0 < gpu_layers < (count := len(spec.layers)):
+    if not 0 < gpu_layers < len(spec.blocks):
         return 0
-    paged = _paged_parts(spec, 0)
-    cut = min(point for point in spec.split_points() if point >= max(count - gpu_layers, paged[0].stop))
+    paged, count = _paged_parts(spec, 0), len(spec.layers)
+    wanted = next(at for at in range(count) if spec.block_of(at) == len(spec.blocks) - gpu_layers)
+    cut = min(point for point in spec.split_points() if point >= max(wanted, paged[0].stop))
     return cut if cut <= paged[-1].start else count
 
 
@@ -51,7 +52,7 @@ def _paged_parts(spec: ModelSpec, first: int) -> list[range]:
 
 
 def _is_before_the_blocks(matrix_name: str) -> bool:
-    return layer_of(matrix_name) is None and matrix_name != "output.weight"
+    return block_of(matrix_name) is None and not matrix_name.startswith("output")
 
 
 class Offload(NamedTuple):
@@ -114,10 +115,12 @@ class Offload(NamedTuple):
     def device_weight_bytes(self) -> int:
         """Counts tied embeddings on both the first device and the last."""
         matrices, drafter, layers = self.weights.matrices, self.weights.drafter, self.device_layers
-        own = {name for name in matrices if layer_of(name) in layers and not self._is_on_host(name)}
+        blocks = set(map(self.weights.spec.block_of, layers))
+        own = {name for name in matrices if block_of(name) in blocks and not self._is_on_host(name)}
         if not layers.start:
             own |= set(filter(_is_before_the_blocks, matrices))
         if self.is_last:
+            own |= {name for name in matrices if name.startswith("output")}
             own.add("output.weight" if "output.weight" in matrices else "token_embd.weight")
         drafter_bytes = drafter.without(self.weights).nbytes if drafter and self.is_last else 0
         return self.weights.nbytes - sum(matrices[name].nbytes for name in matrices.keys() - own) + drafter_bytes
@@ -136,6 +139,7 @@ class Offload(NamedTuple):
         return SplitRunner(host, passed_rows(ops), SplitPart(device, self.device_kv))
 
     def _is_on_host(self, name: str) -> bool:
-        if (layer := layer_of(name)) is None:
+        if (block := block_of(name)) is None:
             return bool(self.host_layers) and _is_before_the_blocks(name)
-        return layer < self.host_layers or (layer < self.host_expert_layers and "_exps." in name)
+        is_leading = self.host_layers > 0 and block <= self.weights.spec.block_of(self.host_layers - 1)
+        return is_leading or (block < self.host_expert_layers and "_exps." in name)

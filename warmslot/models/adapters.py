@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 from warmslot.errors import StartupError
 from warmslot.kernels.low_rank import MAX_ADAPTERS
 from warmslot.kernels.ops import Matmul
-from warmslot.models.architecture import build_ops, expected_tensors, layer_of
+from warmslot.models.architecture import block_of, build_ops, expected_tensors
 from warmslot.models.families import families
 from warmslot.models.loaders.fields import Fields
 from warmslot.models.loaders.files import read_json
@@ -23,7 +23,7 @@ from warmslot.models.loaders.hf.safetensors_files import require_plain, tensors_
 from warmslot.models.loaders.hf.tensors import with_gguf_names
 from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import Tensor
-from warmslot.models.spec import Adapter, DeltaNetSpec, LowRankChange, ModelSpec, ModelWeights
+from warmslot.models.spec import Adapter, LinearAttentionSpec, LowRankChange, ModelSpec, ModelWeights
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -136,8 +136,8 @@ def _arranged(spec: ModelSpec, module: str, up: Tensor, is_gguf: bool) -> dict[s
 
 
 def _require_same_head_order(spec: ModelSpec, name: str, is_gguf: bool) -> None:
-    mixer = spec.layers[layer].mixer if (layer := layer_of(name)) is not None and ".ffn_" not in name else None
-    if not isinstance(mixer, DeltaNetSpec) or mixer.value_heads == mixer.key_heads:
+    mixer = spec.blocks[block].mixer if (block := block_of(name)) is not None and ".ffn_" not in name else None
+    if not isinstance(mixer, LinearAttentionSpec) or mixer.value_heads == mixer.key_heads:
         return
     if mixer.is_tiled != (is_gguf and families()[spec.architecture].is_tiled_in_gguf):
         raise StartupError(

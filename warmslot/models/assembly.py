@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from warmslot.errors import StartupError
 from warmslot.kernels.layouts import BLOCK, LAYOUTS, WeightType
 from warmslot.models.architecture import expected_tensors
-from warmslot.models.loaders.tensors import StoredWeight, Tensor
+from warmslot.models.loaders.tensors import StoredTable, StoredWeight, Tensor
 from warmslot.models.pooling_heads import split_heads
 from warmslot.models.quant import Scheme, is_supported, unpacking_of, unsupported
 from warmslot.models.spec import AttentionSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
@@ -16,8 +16,8 @@ logger = logging.getLogger("warmslot.models")
 
 Tensors = Mapping[str, Tensor]  # under GGUF's names
 
-_SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids")
-"""--quantize leaves these small matrices alone, because they choose experts, clusters and how fast a state forgets."""
+_SENSITIVE = ("ffn_gate_inp", "ssm_alpha", "ssm_beta", "centroids", "_inject", "_ctrl_", "_conv_proj", "sink_proj")
+"""--quantize leaves these small matrices alone, because they choose experts and clusters, or make gates and rates."""
 
 _IN_HALVES = "blk.0.nextn.eh_proj.weight"  # each half of its columns multiplies another input
 _IN_PLAIN_ORDER = ("token_embd", _IN_HALVES)  # embeddings are looked up
@@ -28,6 +28,10 @@ def check_spec(spec: ModelSpec) -> None:
     sizes = [size for layer in dict.fromkeys(spec.layers) for size in _sizes(layer)]
     if spec.layer_input_size:
         sizes.append(("size of a layer's input", spec.layer_input_size, BLOCK))
+    if spec.streams.rank:
+        sizes.append(("rank of the gates of the residual streams", spec.streams.rank, BLOCK))
+    if ngrams := spec.ngrams:
+        sizes.append(("width of the n-gram embeddings", ngrams.row_size * len(ngrams.hashing.sizes), BLOCK))
     for name, size, multiple in [("hidden size", spec.hidden_size, BLOCK), *sizes]:
         if size % multiple or not size:
             raise StartupError(f"the {name} is {size}, and only multiples of {multiple} are supported")
@@ -55,6 +59,16 @@ def _sizes(layer: LayerSpec) -> Iterator[tuple[str, int, int]]:
         if ffn.used > ffn.count:
             raise StartupError(f"a token cannot use {ffn.used} of {ffn.count} experts")
         yield "size of an expert", ffn.size, BLOCK
+        yield from [("size of the experts' latent", ffn.latent_size, BLOCK)] * bool(ffn.latent_size)
+        if by := ffn.sigmoid:
+            yield "number of experts", ffn.count, by.groups
+            if (
+                not by.used_groups <= by.groups <= max(1, ffn.count // 2)
+                or ffn.used * by.groups > ffn.count * by.used_groups
+            ):
+                raise StartupError(
+                    f"a token cannot use {ffn.used} of {ffn.count} experts in {by.used_groups} of {by.groups} groups"
+                )
     if ffn and (size := ffn.shared_size if isinstance(ffn, MoeSpec) else ffn.size):
         yield "feed-forward size", size, BLOCK
     if isinstance(mixer, AttentionSpec):
@@ -62,11 +76,28 @@ def _sizes(layer: LayerSpec) -> Iterator[tuple[str, int, int]]:
         yield "rotated part of a head", 2 * len(mixer.rope.frequencies), 16
         yield "total size of the query heads", mixer.heads * mixer.head_size, BLOCK
         yield "number of query heads", mixer.heads, mixer.kv_heads
+        yield from _further_sizes(mixer)
     elif mixer:
         yield "key size of the linear attention", mixer.key_size, 16
         yield "value size of the linear attention", mixer.value_size, 16
         yield "total size of the value heads", mixer.value_heads * mixer.value_size, BLOCK
         yield "number of value heads", mixer.value_heads, mixer.key_heads
+
+
+def _further_sizes(attention: AttentionSpec) -> Iterator[tuple[str, int, int]]:
+    if indexer := attention.indexer:
+        if 32 % indexer.group_size or indexer.head_size < 2 * len(attention.rope.frequencies):
+            raise StartupError(
+                "an indexer's groups must divide 32 tokens, and its heads must hold the rotated channels"
+            )
+        yield "head size of the indexer", indexer.head_size, BLOCK
+    if latent := attention.latent:
+        names = "rank of the latent", "rank of the queries", "key size", "value size"
+        sizes = latent.rank, latent.query_rank or BLOCK, latent.key_size, latent.value_size
+        yield from ((name, size, BLOCK) for name, size in zip(names, sizes, strict=True))
+        yield "rotated part of a head", attention.head_size - latent.rank, BLOCK
+    if attention.relative:
+        yield "size of a head's relative vector", attention.relative.size, 16
 
 
 def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> ModelWeights:
@@ -83,13 +114,16 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
         named = max(missing, key=lambda name: expected[name].is_matrix)
         raise StartupError(f"tensor {named} is missing ({len(missing)} in all)")
     types = {name: unpacking_of(tensor.type).layout for name, tensor in matrices.items()}
+    tables = {
+        name: StoredTable.of(matrices[name], types.pop(name)) for name in matrices if expected[name].stays_on_disk
+    }
     if quantize:
         types |= _quantised_types(matrices, types, quantize)
     if (layout := LAYOUTS.get(types.get(_IN_HALVES, "f32"))) and spec.hidden_size % layout.columns:
         types[_IN_HALVES] = "f32"  # the halves would end inside a block
     return ModelWeights(
         spec,
-        {name: StoredWeight.of(tensor, types[name]) for name, tensor in matrices.items()},
+        {name: StoredWeight.of(matrices[name], kind) for name, kind in types.items()} | tables,
         {name: tensor.read_vector() for name, tensor in tensors.items() if name not in matrices},
         heads=heads,
     )
@@ -97,7 +131,7 @@ def assemble(spec: ModelSpec, tensors: Tensors, quantize: WeightType | None) -> 
 
 def log_widening(weights: ModelWeights) -> None:
     """Logs the memory that is lost to GGUF's matrices which load in a wider layout than the file's."""
-    stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight)]
+    stored = [matrix for matrix in weights.matrices.values() if isinstance(matrix, StoredWeight) and matrix.nbytes]
     if not (widened := [matrix for matrix in stored if matrix.rows * matrix.blocks_bytes > matrix.tensor.nbytes]):
         return
     counts = Counter((matrix.tensor.type.name, matrix.type) for matrix in widened)

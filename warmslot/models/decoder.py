@@ -21,32 +21,36 @@ def build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = F
     if g.layers.stop < len(g.spec.layers):
         g.pass_on(stream)
         return
+    family = families()[g.spec.architecture]
     if g.has_ends:
-        g.sample(normed := g.norm("output_norm", last))
+        g.sample(normed := family.after_blocks(g, last))
         if has_assistant:
             g.ops[-1] = replace(cast(ops.Sample, g.ops[-1]), hidden=normed)
     if hidden_states:  # they need the last halves of blocks again, this time for every row
         step, g.ops = g.ops, []
         build_halves(g, _halves(g)[1], stream)
-        out = g.norm("output_norm", stream, Buffer(stream.width))
+        out = family.after_blocks(g, stream)
         g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
 
 
 def _build_inputs(g: Graph) -> Buffer:
     """Returns the residual stream before the graph's layers, and sets those layers' own inputs."""
-    stream, size = g.embed() if g.has_ends else Buffer(g.spec.hidden_size), g.spec.layer_input_size
+    family, size = families()[g.spec.architecture], g.spec.layer_input_size
+    stream = g.embed() if g.has_ends else Buffer(g.spec.stream_width)
+    if g.has_ends and not g.layers.start:
+        stream = family.after_embeddings(g, stream)
     if size and not g.has_ends:
         g.layer_inputs = Buffer(size * len(g.spec.layers))
     elif size and not g.layers.start:
-        g.layer_inputs = families()[g.spec.architecture].layer_inputs(g, stream)
+        g.layer_inputs = family.layer_inputs(g, stream)
     for buffer in filter(None, (stream, g.layer_inputs)):
         g.broadcast(buffer)
     return stream
 
 
 def build_encoder(g: Graph) -> None:
-    family, stream = families()[g.spec.architecture], g.embed()
-    family.after_embeddings(g, stream)
+    family = families()[g.spec.architecture]
+    stream = family.after_embeddings(g, g.embed())
     g.rope_angles()
     build_halves(g, range(2 * len(g.spec.layers)), stream)
     step, g.ops = g.ops, []
@@ -67,7 +71,8 @@ def build_blocks(g: Graph, stream: Buffer) -> Buffer:
 def _halves(g: Graph) -> tuple[range, range]:
     """Returns the halves of blocks that every row needs, and those after the last KV write."""
     first, end = 2 * g.layers.start, 2 * g.layers.stop
-    cut = max(first, 2 * prefill_layers(g.spec).stop - 1) if g.layers.stop == len(g.spec.layers) else end
+    of_all_rows = 2 * prefill_layers(g.spec).stop - 1 + families()[g.spec.architecture].convolves_ffn
+    cut = max(first, of_all_rows) if g.layers.stop == len(g.spec.layers) else end
     return range(first, cut), range(cut, end)
 
 

@@ -9,7 +9,8 @@ from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.ops import Buffer, Op
 from warmslot.models.decoder import build_blocks, build_halves
 from warmslot.models.derived_weights import part_of
-from warmslot.models.graph import Graph, TensorInfo
+from warmslot.models.graph import Graph
+from warmslot.models.graph_base import TensorInfo
 from warmslot.models.spec import ModelSpec, ModelWeights
 
 

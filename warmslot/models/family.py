@@ -28,8 +28,9 @@ class Family(ABC):
     hf_skipped: ClassVar[tuple[str, ...]] = ()  # further top-level modules that are no part of the text model
     hf_quant_methods: ClassVar[tuple[str, ...]] = ()
     has_mtp_head: ClassVar[bool] = False
+    convolves_ffn: ClassVar[bool] = False  # so even the last layer's FFN must see every row
     assistants: ClassVar[tuple[str, ...]] = ()  # the GGUF architecture and the model_types of its assistants
-    is_tiled_in_gguf: ClassVar[bool] = False  # as `DeltaNetSpec.is_tiled`
+    is_tiled_in_gguf: ClassVar[bool] = False  # as `LinearAttentionSpec.is_tiled`
     rerank_prompt: ClassVar[str] = ""  # asks its rerankers for a yes or a no about a {query} and a {document}
 
     @abstractmethod
@@ -52,7 +53,7 @@ class Family(ABC):
 
     def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         """Splits the tensors in which a file of either format may have joined several projections."""
-        for at, layer in enumerate(spec.layers):
+        for at, layer in spec.blocks.items():
             if isinstance(mixer := layer.mixer, AttentionSpec):
                 queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
                 tensors.split(at, "attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys})
@@ -64,18 +65,19 @@ class Family(ABC):
         """Returns the inputs of all layers side by side, given the embeddings, if the spec has a `layer_input_size`."""
         raise NotImplementedError
 
-    def after_embeddings(self, g: Graph, stream: Buffer) -> None:  # noqa: B027 - it may be nothing
-        """Does what an encoder does to the embeddings before its first block."""
+    def after_embeddings(self, g: Graph, embedded: Buffer) -> Buffer:
+        """Returns the residual stream before the first block."""
+        return embedded
 
     def after_blocks(self, g: Graph, stream: Buffer) -> Buffer:
-        """Returns an encoder's hidden states."""
-        return g.norm("output_norm", stream, Buffer(stream.width))
+        """Returns the hidden states, in a buffer of their own."""
+        return g.norm("output_norm", stream, Buffer(stream.width, stream.sampled_only))
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
         """Adds the first half of a block to the residual stream. It is not called for a layer without a mixer."""
         g.project("attn_output", g.attention(g.norm("attn_norm", stream)), add_to=stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
-        """Adds the second half. It must treat each row on its own, since the last layers get only the sampled rows."""
+        """Adds the second half. The last layers get only the sampled rows, unless the family `convolves_ffn`."""
         feed_forward = g.experts if isinstance(g.layer.ffn, MoeSpec) else g.mlp
         feed_forward(g.norm("ffn_norm", stream), stream)

@@ -1,219 +1,21 @@
-"""The builder in which a family writes its blocks. It emits operations, and notes each tensor that they need."""
+"""The builder in which a family writes its blocks. It adds the mixers and the FFNs to the parts in `graph_base.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from warmslot.kernels import ops
-from warmslot.kernels.low_rank import LowRank
-from warmslot.kernels.ops import Buffer, Op, Vector
+from warmslot.kernels.ops import Buffer, Vector
 from warmslot.kernels.ranks.spans import experts_of
-from warmslot.kernels.weights import Weight
-from warmslot.models.derived_weights import with_rows
-from warmslot.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, ModelWeights, MoeSpec
+from warmslot.models.graph_base import GraphBase
+from warmslot.models.spec import AttentionSpec, LinearAttentionSpec, MoeSpec
 
-_NO_MATRIX = Weight("f32", 0, 0, lambda: np.zeros((0, 0), np.uint8))
-
-
-class TensorInfo(NamedTuple):
-    shape: tuple[int, ...]
-    is_matrix: bool  # it loads as a `Weight`, with any experts stacked by rows, and not as floats
-    is_required: bool
+_UNGATED = ("gelu", "relu2")
 
 
-class Graph:
-    """Without weights, it hands out empty tensors, and a build serves only to fill `tensors`.
-
-    Tensor names are GGUF's, without the "blk.N." of the current layer. All layers work in the same buffers, so a result
-    lasts only until its method is called again; those of `linear` last until it is called with the same tensor.
-    """
-
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: ModelWeights | None,
-        layers: range,
-        host_expert_layers: int = 0,
-        kv_layers: range | None = None,
-    ):
-        """`kv_layers` is for an assistant: those of its target's layers whose KV lies on its device."""
-        self.spec, self.layers = spec, layers
-        self.ops: list[Op] = []
-        self.tensors: dict[str, TensorInfo] = {}
-        self.index: int | None = None  # the layer that is being built, or None outside the blocks
-        self.layer_inputs: Buffer | None = None  # those of all layers side by side, if the model has any
-        self._sampled: dict[Buffer, Buffer] = {}
-        self._weights, self._host_expert_layers = weights, host_expert_layers
-        self._shard = weights.shard if weights else None
-        self.has_ends = not self._shard or self._shard.is_last  # whether it embeds tokens and samples
-        self._buffers: dict[tuple[str, int, bool], Buffer] = {}
-        self._angles = {each.rope: Buffer(2 * len(each.rope.frequencies)) for each in spec.attention.values()}
-        self._kv_owner = spec.assistant.target if spec.assistant else spec
-        of_one_kind = (self._kv_owner.layers_with(kv, kv_layers or layers) for kv in ("full", "sliding", "recurrent"))
-        self._kv_indexes: dict[int | None, int] = {at: index for each in of_one_kind for index, at in enumerate(each)}
-        if spec.encoder:  # no layer's KV is needed after that layer, so all use the same pages
-            self._kv_indexes = dict.fromkeys(self._kv_indexes, 0)
-
-    @property
-    def layer(self) -> LayerSpec:
-        assert self.index is not None
-        return self.spec.layers[self.index]
-
-    def matrix(self, name: str, *shape: int, is_required: bool = True) -> Weight:
-        """Returns a matrix without rows in place of an optional one that the model lacks."""
-        name = self._note(name, TensorInfo(shape, True, is_required))
-        if self._weights and (is_required or name in self._weights.matrices):
-            return self._weights.matrices[name]
-        return _NO_MATRIX
-
-    def vector(self, name: str, *shape: int) -> Vector:
-        name = self._note(name, TensorInfo(shape, False, True))
-        return self._weights.vectors[name] if self._weights else np.zeros(0, np.float32)
-
-    def embed(self) -> Buffer:
-        """Starts the residual stream. A part of a model that starts after layer 0 gets its rows as inserted ones."""
-        table, stream = self._embeddings(), Buffer(self.spec.hidden_size)
-        if self.layers.start and self.spec.layer_input_size:
-            passed, width = Buffer(self.spec.passed_width), stream.width
-            self.layer_inputs = inputs = Buffer(passed.width - width)
-            self.ops += ops.Embed(None, passed), ops.CopyColumns(passed, 0, stream, 0, width)
-            self.ops.append(ops.CopyColumns(passed, width, inputs, 0, inputs.width))
-        else:
-            self.ops.append(ops.Embed(None if self.layers.start else table, stream))
-        if self.spec.embedding_scale != 1 and not self.layers.start:
-            self.ops.append(ops.Scale(stream, self.spec.embedding_scale, stream))
-        return stream
-
-    def broadcast(self, x: Buffer) -> None:
-        """Gives a tensor-parallel model's other ranks the rows that the last one has computed."""
-        if self._shard:
-            self.ops.append(ops.Broadcast(x))
-
-    def pass_on(self, stream: Buffer) -> None:
-        """Ends a part of a model, so that its last operation's `out` holds the rows for the next part."""
-        if inputs := self.layer_inputs:
-            passed = Buffer(self.spec.passed_width)
-            self.ops.append(ops.CopyColumns(stream, 0, passed, 0, stream.width))
-            self.ops.append(ops.CopyColumns(inputs, 0, passed, stream.width, inputs.width))
-
-    def inserted_part(self, index: int) -> Buffer:
-        """Returns a further part of the inserted rows, which is as wide as the stream. Other tokens have zeros."""
-        out = Buffer(self.spec.hidden_size)
-        self.ops.append(ops.InsertedColumns(index * out.width, out))
-        return out
-
-    def look_up(self, name: str, width: int) -> Buffer:
-        """Returns each token's row of a further table of embeddings."""
-        table, out = self.matrix(f"{name}.weight", self.spec.vocab_size, width), Buffer(width)
-        self.ops.append(ops.Embed(table, out, self.spec.image_stand_in))
-        return out
-
-    def by_coordinate(self, name: str, rows: int, axis: int) -> Buffer:
-        """Returns the row of a small table that one of each token's coordinates names."""
-        out = Buffer(self.spec.hidden_size)
-        self.ops.append(ops.LookUp(self.vector(f"{name}.weight", rows, out.width), axis, out))
-        return out
-
-    def sampled(self, x: Buffer) -> Buffer:
-        """Returns the rows that have a draw, as they were when they were first asked for."""
-        if x not in self._sampled:
-            self._sampled[x] = Buffer(x.width, sampled_only=True)
-            self.ops.append(ops.SelectSampled(x, self._sampled[x]))
-        return self._sampled[x]
-
-    def buffer(self, name: str, like: Buffer) -> Buffer:
-        """Returns a buffer that all layers share, for a result that must outlast the next one of its kind."""
-        return self._buffer(name, like.width, like)
-
-    def rope_angles(self) -> None:
-        """Computes the angles of each kind of RoPE in the model, once for all the layers that use it."""
-        for rope, out in self._angles.items():
-            self.ops.append(ops.RopeAngles(np.array(rope.frequencies, np.float32), rope.gain, out, rope.axes))
-
-    def sample(self, x: Buffer) -> None:
-        """Computes logits with the output matrix, or with the embeddings if the two are tied, and samples from them."""
-        logits = Buffer(self.spec.vocab_size, sampled_only=True)
-        bias, adapters = self._bias("output", logits.width), self._adapters({"output": logits.width})
-        self.ops.append(ops.Matmul(x, (self._output_matrix(),), logits, bias, adapters=adapters))
-        if self.spec.logit_scale != 1:
-            self.ops.append(ops.Scale(logits, self.spec.logit_scale, logits))
-        if self.spec.logit_cap:
-            self.ops.append(ops.SoftCap(logits, self.spec.logit_cap, logits))
-        self.ops.append(ops.Sample(logits))
-
-    def sample_by_clusters(self, x: Buffer, clusters: int, used: int) -> None:
-        """Like `sample`, but with logits for only the `used` clusters of tokens whose centroids score highest."""
-        logits, matrix = Buffer(self.spec.vocab_size, sampled_only=True), self._output_matrix()
-        scores = self.linear({"masked_embd_centroids": clusters}, x)
-        tokens = self.vector("masked_embd_ordering.weight", logits.width).astype(np.int32)
-        ordered = with_rows(matrix, matrix.rows, lambda: matrix.read()[tokens])
-        self.ops += ops.ClusteredLogits(x, scores, used, ordered, tokens, logits), ops.Sample(logits)
-
-    def norm(self, name: str, x: Buffer, out: Buffer | None = None, *, size: int = 0, gain: float = 1) -> Buffer:
-        """Normalises each row, or each `size` columns of it. `gain` multiplies the weight."""
-        out, weight = out or self._buffer("norm", x.width, x), self.vector(f"{name}.weight", size or x.width)
-        self.ops.append(ops.RmsNorm(x, weight * np.float32(gain), self.spec.norm_eps, out))
-        return out
-
-    def layer_norm(self, name: str, x: Buffer) -> None:
-        weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        self.ops.append(ops.LayerNorm(x, weight, bias, self.spec.norm_eps, x))
-
-    def scale(self, x: Buffer, factor: float) -> None:
-        self.ops.append(ops.Scale(x, factor, x))
-
-    def add(self, x: Buffer, to: Buffer) -> None:
-        self.ops.append(ops.Add(x, to))
-
-    def linear(
-        self, widths: Mapping[str, int], x: Buffer, add_to: Buffer | None = None, needs_bias: bool = False
-    ) -> Buffer:
-        """Multiplies by the named matrices at once, and puts their results side by side. Each may have a bias."""
-        out = add_to or self._buffer(" ".join(widths), sum(widths.values()), x)
-        matrices = tuple(self.matrix(f"{name}.weight", width, x.width) for name, width in widths.items())
-        biases = [self._bias(name, width, needs_bias) for name, width in widths.items()]
-        joined = None
-        if any(bias is not None for bias in biases):
-            pairs = zip(matrices, biases, strict=True)
-            joined = np.concatenate([np.zeros(m.rows, np.float32) if bias is None else bias for m, bias in pairs])
-        adapters, is_encoder = self._adapters(widths), bool(self.spec.encoder)
-        spans = self._shard.spans([self._full_name(f"{name}.weight") for name in widths]) if self._shard else ()
-        self.ops.append(ops.Matmul(x, matrices, out, joined, add_to is not None, adapters, is_encoder, spans))
-        return out
-
-    def project(self, name: str, x: Buffer, add_to: Buffer | None = None) -> Buffer:
-        """Multiplies by a matrix that leads back to the width of the residual stream.
-
-        A rank that has only some of the input's columns has either those columns of the matrix, or some of its rows.
-        """
-        shard, width, full_name = self._shard, self.spec.hidden_size, self._full_name(f"{name}.weight")
-        if not shard or (own := self.matrix(f"{name}.weight")) is shard.whole[full_name]:
-            return self.linear({name: width}, x, add_to)
-        out = add_to or self._buffer(name, width, x)
-        if own.rows == width:
-            part, spans = self._buffer("part of a sum", width, x), shard.spans_by_rank(full_name)[shard.rank]
-            self.ops.append(ops.Matmul(x, (own,), part, spans=spans))
-            self.ops.append(ops.SumRanks(part, shard.ranks, out, self._bias(name, width), add_to is not None))
-            return out
-        self.ops.append(ops.GatherColumns(x, shard.ranks, inputs := self._buffer("gathered", own.columns, x)))
-        part = self._buffer("part of a row", len(shard._replace(rank=0).part_of(width)), x)
-        if add_to:
-            self.ops.append(ops.CopyColumns(add_to, shard.part_of(width).start, part, 0, own.rows))
-        bias, adapters = self._bias(name, own.rows), self._adapters({name: own.rows})
-        bias = None if bias is None else np.pad(bias, (0, part.width - own.rows))
-        self.ops.append(
-            ops.Matmul(inputs, (own,), part, bias, add_to is not None, adapters, spans=shard.spans([full_name]))
-        )
-        self.ops.append(ops.GatherColumns(part, shard.ranks, out))
-        return out
-
-    def sigmoid_gate(self, x: Buffer, gate: Buffer, add_to: Buffer | None = None) -> Buffer:
-        out = add_to or self._buffer("sigmoid gate", x.width, x)
-        self.ops.append(ops.SigmoidGate(x, gate, out, residual=add_to is not None))
-        return out
-
+class Graph(GraphBase):
     def gated_input(self, name: str, x: Buffer, activation: ops.Activation) -> Buffer:
         """Returns the layer's own input, times the activation of a projection of `x`."""
         assert self.layer_inputs and self.index is not None
@@ -233,63 +35,95 @@ class Graph:
     ) -> Buffer:
         """Returns the heads' results, before the output projection."""
         own = self.layer.mixer
-        assert isinstance(own, AttentionSpec) and self.index is not None
-        source = self.index if own.kv_source is None else own.kv_source
-        index, is_sliding = self._kv_indexes[source], self._kv_owner.layers[source].kv == "sliding"
+        assert isinstance(own, AttentionSpec)
         size, heads, is_shared = own.head_size, own.heads, own.kv_source is not None
         keys = {} if is_shared else dict.fromkeys(("attn_k", "attn_v"), own.kv_heads * size)
-        angles = self._at_rows_of(x, self._angles[own.rope])
+        self.angles(x)  # any copy of them comes before the matmul, which a GPU fuses with what follows it
         qkv = self.linear({"attn_q": heads * size} | keys, x, needs_bias=needs_bias)
-        query_norm = self.vector("attn_q_norm.weight", size) * np.float32(own.query_scale) if head_norms else None
+        query_norm = self.vector("attn_q_norm.weight", size) if head_norms else None
         key_norm = self.vector("attn_k_norm.weight", size) if head_norms and not is_shared else None
         scores = self.vector("attn_sinks.weight", heads) if sinks else None
-        eps, out = self.spec.norm_eps, self._buffer("attention", heads * size, x)
+        return self.attend(qkv, query_norm, key_norm, norms_values, sinks=scores)
+
+    def attend(
+        self,
+        qkv: Buffer,
+        query_norm: Vector | None = None,
+        key_norm: Vector | None = None,
+        norms_values: bool = False,
+        **fields: Any,
+    ) -> Buffer:
+        """Stores the rows' KV and attends to it. Further keywords are those of `ops.Attention`."""
+        own = self.layer.mixer
+        assert isinstance(own, AttentionSpec) and self.index is not None
+        source, is_shared = (self.index, False) if own.kv_source is None else (own.kv_source, True)
+        index, is_sliding = self._kv_indexes[source], self._kv_owner.layers[source].kv == "sliding"
+        out = self._buffer("attention", own.heads * (own.latent.rank if own.latent else own.head_size), qkv)
         # The constant scale costs nothing in the query's norm, if there is one.
-        scale = own.temperature if head_norms else replace(own.temperature, factor=own.query_scale)
-        store = ops.RopeStore(qkv, angles, index, heads, query_norm, key_norm, eps, is_sliding, query_scale=scale)
-        self.ops.append(replace(store, queries_only=is_shared, norms_values=norms_values and not is_shared))
+        scale = replace(own.temperature, factor=own.query_scale) if query_norm is None else own.temperature
+        norms = None if query_norm is None else query_norm * np.float32(own.query_scale), key_norm
+        store = ops.RopeStore(
+            qkv, self.angles(qkv), index, own.heads, *norms, self.spec.norm_eps, is_sliding, is_shared
+        )
+        self.ops.append(replace(store, norms_values=norms_values and not is_shared, query_scale=scale))
         is_two_way = bool(self._weights and self._weights.vision and self._weights.vision.is_two_way(own.window))
-        attention = ops.Attention(qkv, index, heads, out, own.window, is_sliding, scores, is_two_way)
-        self.ops.append(replace(attention, is_two_way=True, is_symmetric=True) if self.spec.encoder else attention)
+        attention = ops.Attention(
+            qkv, index, own.heads, out, own.window, is_sliding, is_sparse=bool(own.indexer), **fields
+        )
+        is_symmetric = bool(self.spec.encoder)
+        self.ops.append(replace(attention, is_two_way=is_two_way or is_symmetric, is_symmetric=is_symmetric))
         return out
 
-    def delta_net(self, x: Buffer) -> Buffer:
+    def by_head(self, name: str, x: Buffer, heads: int, rows: int, columns: int) -> Buffer:
+        """Multiplies the first columns of each head by that head's own matrix."""
+        weight, out = self.matrix(f"{name}.weight", heads, rows, columns), self._buffer(name, heads * rows, x)
+        self.ops.append(ops.MatmulByHead(x, weight, heads, out))
+        return out
+
+    def linear_attention(self, x: Buffer) -> Buffer:
         """Returns the value heads' results, before the output projection."""
         own = self.layer.mixer
-        assert isinstance(own, DeltaNetSpec)
+        assert isinstance(own, LinearAttentionSpec)
         heads, channels = own.value_heads, own.shape().channels
-        out, group = self._buffer("delta net", heads * own.value_size, x), heads // own.key_heads
-        delta_net = ops.DeltaNet(
-            self.linear({"attn_qkv": channels, "attn_gate": out.width, "ssm_beta": heads, "ssm_alpha": heads}, x),
-            self._kv_indexes[self.index],
+        out, group = self._buffer("linear attention", heads * own.value_size, x), heads // own.key_heads
+        rates = dict.fromkeys(["ssm_alpha"] if own.is_mamba else ["ssm_beta", "ssm_alpha"], heads)
+        op = ops.LinearAttention(
+            self.linear({"attn_qkv": channels, "attn_gate": out.width} | rates, x),
+            self.kv_index,
             convolution=np.ascontiguousarray(self.vector("ssm_conv1d.weight", channels, own.taps).T),
             decay=self.vector("ssm_a", heads),
             time_bias=self.vector("ssm_dt.bias", heads),
-            norm=self.vector("ssm_norm.weight", own.value_size),
+            norm=None if own.is_mamba else self.vector("ssm_norm.weight", own.value_size),
             eps=self.spec.norm_eps,
             key_head_of=tuple(head % own.key_heads if own.is_tiled else head // group for head in range(heads)),
             out=out,
+            bias=self._bias("ssm_conv1d", channels),
+            skip=self.vector("ssm_d", heads) if own.is_mamba else None,
+            has_sigmoid_gate=own.has_sigmoid_gate,
         )
-        self.ops.append(delta_net)
+        self.ops.append(op)
+        if own.is_mamba:
+            weight, normed = self.vector("ssm_norm.weight", out.width), self.buffer("norm", out)
+            self.ops.append(ops.RmsNorm(out, weight, own.norm_eps, normed, out.width // own.key_heads))
+            return normed
         return out
 
     def mlp(
         self, x: Buffer, add_to: Buffer | None = None, activation: ops.Activation = "silu", *, suffix: str = ""
     ) -> Buffer:
-        """Runs the layer's gated MLP, or its shared expert if it has experts. `suffix` ends the tensors' names."""
+        """Runs the layer's MLP, or its shared expert if it has experts. `suffix` ends the tensors' names."""
         own = self.layer.ffn
         assert own
         size = own.shared_size if isinstance(own, MoeSpec) else own.size
-        both, gated = self.linear({f"ffn_gate{suffix}": size, f"ffn_up{suffix}": size}, x), self._buffer("mlp", size, x)
-        self.ops.append(ops.ActAndMul(both, gated, activation))
-        return self.project(f"ffn_down{suffix}", gated, add_to)
-
-    def plain_mlp(self, x: Buffer, add_to: Buffer) -> None:
-        """Runs an MLP without a gate, whose activation is the exact GELU."""
-        assert self.layer.ffn
-        up = self.linear({"ffn_up": self.layer.ffn.size}, x)
-        self.ops.append(ops.Gelu(up, activated := self.buffer("mlp", up)))
-        self.project("ffn_down", activated, add_to)
+        if activation in _UNGATED:
+            activated = self.activate(self.linear({f"ffn_up{suffix}": size}, x), activation)
+        else:
+            both, activated = (
+                self.linear({f"ffn_gate{suffix}": size, f"ffn_up{suffix}": size}, x),
+                self._buffer("mlp", size, x),
+            )
+            self.ops.append(ops.ActAndMul(both, activated, activation))
+        return self.project(f"ffn_down{suffix}", activated, add_to)
 
     def experts(
         self,
@@ -300,21 +134,36 @@ class Graph:
         routed_by: Buffer | None = None,
         activation: ops.Activation = "silu",
         has_scales: bool = False,
+        before: Callable[[], object] | None = None,
     ) -> Buffer:
-        """Routes each token to some of the layer's experts, by `x` or `routed_by`, and sums their weighted results."""
+        """Routes each token to some of the layer's experts, by `x` or `routed_by`, and sums their weighted results.
+
+        `before` builds the shared expert. If the others are on the host, it runs while they do.
+        """
         own = self.layer.ffn
         assert isinstance(own, MoeSpec) and self.index is not None
+        on_host = self.spec.block_of(self.index) < self._host_expert_layers
+        if before and not on_host:
+            before()
         scores = self.linear({"ffn_gate_inp": own.count}, routed_by or x, needs_bias=needs_bias)
+        if before and on_host:
+            self.ops.append(ops.SendToHost(x, scores))
+            before()
         shapes = {"gate": (own.size, x.width), "up": (own.size, x.width), "down": (x.width, own.size)}
-        gate, up, down = (self.matrix(f"ffn_{part}_exps.weight", own.count, *shapes[part]) for part in shapes)
+        gate = None if activation in _UNGATED else self.matrix("ffn_gate_exps.weight", own.count, *shapes["gate"])
+        up, down = (self.matrix(f"ffn_{part}_exps.weight", own.count, *shapes[part]) for part in ("up", "down"))
         biases = None
         if needs_bias:
             each = [self.vector(f"ffn_{part}_exps.bias", own.count, shapes[part][0]).ravel() for part in shapes]
             biases = each[0], each[1], each[2]
-        scales = self.vector("ffn_expert_scales.weight", own.count) if has_scales else None
-        out, on_host = add_to or self.buffer("experts", x), self.index < self._host_expert_layers
+        scales, routing = self.vector("ffn_expert_scales.weight", own.count) if has_scales else None, None
+        if by := own.sigmoid:
+            routing = ops.SigmoidRouting(self.vector("exp_probs_b.bias", own.count), by.groups, by.used_groups)
+            scales = np.full(own.count, by.scale, np.float32)
+        out = add_to or self.buffer("experts", x)
         op = ops.Experts(x, scores, own.used, gate, up, down, out, biases, own.renormalises, own.limit, own.alpha)
         op = replace(op, on_host=on_host, activation=activation, scales=scales, residual=add_to is not None)
+        op = replace(op, routing=routing, caps=own.caps)
         if shard := self._shard:
             part, held = self.buffer("part of a sum", x), experts_of(shard.rank, shard.ranks, own.count)
             self.ops.append(replace(op, out=part, residual=False, shard=held))
@@ -322,36 +171,3 @@ class Graph:
         else:
             self.ops.append(op)
         return out
-
-    def _adapters(self, widths: Mapping[str, int]) -> tuple[LowRank, ...]:
-        parts, first = [], 0
-        for name, width in widths.items():
-            for number, adapter in enumerate(self._weights.adapters if self._weights else ()):
-                if change := adapter.changes.get(self._full_name(f"{name}.weight")):
-                    parts.append(LowRank(number, change.rank, width, change.read, first))
-            first += width
-        return tuple(parts)
-
-    def _at_rows_of(self, like: Buffer, x: Buffer) -> Buffer:
-        return self.sampled(x) if like.sampled_only else x
-
-    def _output_matrix(self) -> Weight:
-        own = self.matrix("output.weight", self.spec.vocab_size, self.spec.hidden_size, is_required=False)
-        return own if own.rows else self._embeddings()
-
-    def _embeddings(self) -> Weight:
-        return self.matrix("token_embd.weight", self.spec.vocab_size, self.spec.hidden_size)
-
-    def _bias(self, name: str, width: int, is_required: bool = False) -> Vector | None:
-        name = self._note(f"{name}.bias", TensorInfo((width,), False, is_required))
-        return self._weights.vectors.get(name) if self._weights else None
-
-    def _note(self, name: str, info: TensorInfo) -> str:
-        self.tensors[name := self._full_name(name)] = info
-        return name
-
-    def _full_name(self, name: str) -> str:
-        return name if self.index is None else f"blk.{self.index}.{name}"
-
-    def _buffer(self, name: str, width: int, like: Buffer) -> Buffer:
-        return self._buffers.setdefault((name, width, like.sampled_only), Buffer(width, like.sampled_only))

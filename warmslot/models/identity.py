@@ -17,8 +17,8 @@ from warmslot.models.loaders.tensors import StoredWeight
 from warmslot.models.quant.old_conversions import old_conversions
 from warmslot.models.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     LayerSpec,
+    LinearAttentionSpec,
     MlpSpec,
     ModelSpec,
     ModelWeights,
@@ -69,7 +69,7 @@ def stored_description(spec: ModelSpec) -> dict[str, Any]:
     rope = RopeSpec(first.rope.frequencies, first.rope.gain, first.rope.axes)
     sizes, size = (first.heads, first.kv_heads, first.head_size), description["ffn_size"]
     plain_ffn = MoeSpec(**_picked(experts, _EXPERT_KEYS), shared_size=size) if experts else MlpSpec(size)
-    plain_delta = delta and DeltaNetSpec(**_picked(delta, _DELTA_KEYS))
+    plain_delta = delta and LinearAttentionSpec(**_picked(delta, _DELTA_KEYS))
     mixers = [AttentionSpec(*sizes, rope, window, first.keeps_window_only) for window in windows]
     layers = tuple(LayerSpec(plain_delta if at in recurrent else each, plain_ffn) for at, each in enumerate(mixers))
     implied = ModelSpec(layers=layers, **_picked(spec, _MODEL_KEYS))

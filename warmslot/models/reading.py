@@ -22,6 +22,7 @@ from warmslot.models.loaders.hf.quantised.config import read_quantisation
 from warmslot.models.loaders.hf.quantised.joining import with_joined_matrices
 from warmslot.models.loaders.hf.reader import folder_contents, without_tied_output
 from warmslot.models.loaders.hf.safetensors_files import find_tensors
+from warmslot.models.loaders.hf.shards import split_off_tables
 from warmslot.models.loaders.hf.tensors import unused_names, with_gguf_names
 from warmslot.models.loaders.table import TensorTable
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
@@ -125,13 +126,15 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[HfCo
 
 
 def _text_values(values: dict[str, Any], wrappers: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the keys of the text model, which a vision model has under text_config, and its vision_config."""
+    """Returns the keys of the text model, which a vision model has under text_config, and those about its images."""
     if not (text_type := wrappers.get(str(values.get("model_type")))):
         return values
     if not isinstance(text := values.get("text_config"), dict):
         return values | {"model_type": text_type}
     tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-    return {"model_type": text_type, "vision_config": values.get("vision_config")} | text | tied
+    return (
+        {"model_type": text_type} | {key: values.get(key) for key in ("vision_config", "image_token_id")} | text | tied
+    )
 
 
 def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> ModelWeights:
@@ -153,7 +156,8 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
 
 
 def _joined(folder: Path, spec: ModelSpec, stored: list[StoredTensor]) -> list[Tensor]:
-    return with_joined_matrices(folder, stored, families()[spec.architecture].hf_quant_methods)
+    tables, others = split_off_tables(stored)
+    return [*tables, *with_joined_matrices(folder, others, families()[spec.architecture].hf_quant_methods)]
 
 
 def arranged_hf(spec: ModelSpec, stored: Iterable[Tensor]) -> dict[str, Tensor]:

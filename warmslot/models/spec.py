@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.kv_format import KvFormat
 from warmslot.kernels.kv_spec import RecurrentShape
 from warmslot.kernels.layouts import BLOCK
-from warmslot.kernels.ops import UNSCALED, QueryScale
+from warmslot.kernels.ops import UNSCALED, NgramHashing, QueryScale
 from warmslot.kernels.ranks.spans import Spans, cpu_spans, gpu_spans
 from warmslot.kernels.weights import Weight
 from warmslot.models.vision import VisionModel
@@ -34,6 +34,41 @@ NO_ROPE = RopeSpec((0.0,) * 8)
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """Chooses the tokens of sparse attention, as `ops.SelectTokens` says. Its keys take a paged layer of their own."""
+
+    heads: int
+    head_size: int
+    group_size: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Latent attention (MLA) keeps one row for all heads: the key's rotated channels, and then the latent.
+
+    That row is the layer's one KV head. Each query is multiplied into the latent's space, and each result out of it.
+    """
+
+    rank: int  # the latent's width
+    query_rank: int  # that of the queries' own latent, or 0
+    key_size: int  # the channels of a head's key that are not rotated
+    value_size: int
+
+
+@dataclass(frozen=True)
+class RelativeSpec:
+    """Attention without RoPE, whose scores get a bias by distance. Queries and keys are clipped in length."""
+
+    size: int  # of the vector with which a head weighs the biases
+    extent: int  # the distances that have a bias
+    limit: float  # that vector's greatest length
+    query_limit: float
+    growth: float = 0.0  # this field and the next are those of `ops.ClipLength`, for the queries and that vector
+    period: int = 1
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -45,11 +80,14 @@ class AttentionSpec:
     query_scale: float = 1.0  # multiplies the usual 1 / sqrt(head_size)
     temperature: QueryScale = UNSCALED  # a further scale of the queries, which grows with their position
     values_from_keys: bool = False  # the file has one projection for both
+    indexer: IndexerSpec | None = None
+    latent: LatentSpec | None = None
+    relative: RelativeSpec | None = None
 
 
 @dataclass(frozen=True)
-class DeltaNetSpec:
-    """A gated delta-net layer, which has a recurrent state instead of keys and values."""
+class LinearAttentionSpec:
+    """A gated delta-net layer or a Mamba-2 layer, which has a recurrent state instead of keys and values."""
 
     key_heads: int
     key_size: int
@@ -57,9 +95,13 @@ class DeltaNetSpec:
     value_size: int
     taps: int  # the length of the convolution
     is_tiled: bool = False  # neighbouring value heads have different key heads, as in GGUF
+    has_sigmoid_gate: bool = False
+    is_mamba: bool = False  # its key heads are Mamba's groups, and `key_size` is the size of its state
+    norm_eps: float = 0.0  # of Mamba's own norm
 
     def shape(self, layers: int = 1) -> RecurrentShape:
-        return RecurrentShape(layers, self.key_heads, self.key_size, self.value_heads, self.value_size, self.taps)
+        sizes = self.key_heads, self.key_size, self.value_heads, self.value_size, self.taps
+        return RecurrentShape(layers, *sizes, self.is_mamba)
 
 
 @dataclass(frozen=True)
@@ -68,22 +110,36 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class SigmoidSpec:
+    """Routing as `ops.SigmoidRouting` describes it."""
+
+    scale: float = 1.0  # multiplies every expert's weight
+    groups: int = 1
+    used_groups: int = 1
+
+
+@dataclass(frozen=True)
 class MoeSpec:
     count: int
     used: int  # the experts that one token goes through
     size: int  # the width of one expert's hidden layer
     shared_size: int = 0  # the same width of an expert that every token goes through, if there is one
-    renormalises: bool = True  # `ops.Experts` defines this field and the next two
+    renormalises: bool = True  # `ops.Experts` defines this field and the next three
     limit: float = 0.0
     alpha: float = 1.0
+    caps: tuple[float, float] | None = None
+    sigmoid: SigmoidSpec | None = None  # without it, the weights are a softmax
+    latent_size: int = 0  # the width of the experts' input and output, if that is not the model's
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """One block of the decoder: a mixer, which looks at earlier tokens, and then a feed-forward network."""
 
-    mixer: AttentionSpec | DeltaNetSpec | None
+    mixer: AttentionSpec | LinearAttentionSpec | None
     ffn: MlpSpec | MoeSpec | None
+    history_width: int = 0  # the channels of all its convolutions, but for that of linear attention
+    block: int | None = None  # the N of its tensors' "blk.N.", if the model runs some of them several times
 
     @property
     def kv(self) -> KvKind:
@@ -118,6 +174,26 @@ class EncoderSpec:
 
 
 @dataclass(frozen=True)
+class StreamsSpec:
+    """A model may carry several residual streams side by side, which its family mixes for each half of a block."""
+
+    count: int = 1
+    rank: int = 0  # that of the matrices from which the gates of the mixing come
+    stage_blocks: int = 0  # if the blocks take turns in adding to the streams, how many add to each
+
+
+@dataclass(frozen=True)
+class NgramSpec:
+    """A table of embeddings for hashed n-grams, which stays on disk, and the layer that reads it."""
+
+    layer: int
+    rows: int
+    row_size: int
+    taps: int  # of the layer's convolution
+    hashing: NgramHashing
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str  # GGUF's name for the family
     layers: tuple[LayerSpec, ...]
@@ -135,6 +211,9 @@ class ModelSpec:
     deepstack_layers: int = 0  # the first layers, after each of which an image's rows add further features
     assistant: AssistantSpec | None = None  # it only drafts, from another model's KV and hidden state
     encoder: EncoderSpec | None = None  # it generates nothing, and keeps no KV between steps
+    streams: StreamsSpec = StreamsSpec()
+    history_tokens: int = 0  # how far back its convolutions and n-grams look
+    ngrams: NgramSpec | None = None
 
     @property
     def attention(self) -> dict[int, AttentionSpec]:
@@ -147,19 +226,37 @@ class ModelSpec:
         return next((layer.ffn for layer in self.layers if isinstance(layer.ffn, MoeSpec)), None)
 
     @property
+    def blocks(self) -> dict[int, LayerSpec]:
+        """Maps the number of each block of tensors to a layer that runs it."""
+        return {self.block_of(at): layer for at, layer in enumerate(self.layers)}
+
+    def block_of(self, layer: int) -> int:
+        return layer if (block := self.layers[layer].block) is None else block
+
+    @property
+    def stream_width(self) -> int:
+        return self.hidden_size * self.streams.count
+
+    @property
     def passed_width(self) -> int:
         """The width of the rows that one device passes to the next: the residual stream, then every layer's input."""
-        return self.hidden_size + len(self.layers) * self.layer_input_size
+        return self.stream_width + len(self.layers) * self.layer_input_size
 
     def layers_with(self, kv: KvKind, among: range | None = None) -> list[int]:
         return [at for at, layer in enumerate(self.layers) if layer.kv == kv and (among is None or at in among)]
 
     def split_points(self) -> list[int]:
-        """Lists where a device's layers may start or stop, so that none is parted from KV or features it reads."""
+        """Lists where a device's layers may start or stop, so that none is parted from weights or KV that it reads.
+
+        The layers that read an image's features or the tokens themselves stay on the first device.
+        """
         if self.encoder:
             return [0, len(self.layers)]
         sources = {at: each.kv_source for at, each in self.attention.items() if each.kv_source is not None}
-        cuts = (cut for cut in range(len(self.layers) + 1) if not 0 < cut < self.deepstack_layers)
+        blocks = [self.block_of(at) for at in range(len(self.layers))]
+        sources |= {at: first for at, block in enumerate(blocks) if (first := blocks.index(block)) < at}
+        leading = max(self.deepstack_layers, self.ngrams.layer + 1 if self.ngrams else 0)
+        cuts = (cut for cut in range(len(self.layers) + 1) if not 0 < cut < leading)
         return [cut for cut in cuts if not any(sources[at] < cut <= at for at in sources)]
 
     def with_attention(self, **changes: Any) -> "ModelSpec":

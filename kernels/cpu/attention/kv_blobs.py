@@ -44,7 +44,7 @@ def _transpose_square(e: Emitter, source: Value, source_stride: Value, target: V
 
 
 @helper
-def _transpose(source: Words, source_stride: int, rows: int, columns: int, target: Words, target_stride: int) -> None:
+def transpose(source: Words, source_stride: int, rows: int, columns: int, target: Words, target_stride: int) -> None:
     for r in range(0, rows, LANES):
         for c in range(0, columns, LANES):
             square, mirrored = at(source, r * source_stride + c), at(target, c * target_stride + r)
@@ -81,9 +81,9 @@ def move_floats(side: Words, blob: Words, offset: int, count: int, into_page: in
                 for i in range(0, head_size, LANES):
                     _copy_lanes(at(source, i), at(target, i))
         elif into_page:
-            _transpose(outside, token_stride, count, head_size, at(inside, offset), PAGE_TOKENS)
+            transpose(outside, token_stride, count, head_size, at(inside, offset), PAGE_TOKENS)
         else:
-            _transpose(at(inside, offset), PAGE_TOKENS, head_size, count, outside, token_stride)
+            transpose(at(inside, offset), PAGE_TOKENS, head_size, count, outside, token_stride)
 
 
 @Kernel

@@ -9,7 +9,7 @@ from warmslot.kernels.cpu.attention.paged import PIECE_FIELDS, PIECE_TOKENS
 from warmslot.kernels.cpu.kv_quant.kv_groups import PACK_FIELDS
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.states import PooledRing
+from warmslot.kernels.states.base import PooledRing
 
 SPARE_ROWS = 16
 """How many rows may keep partials of a whole context, beyond one of each sequence."""
@@ -26,6 +26,7 @@ class PageInputs:
         self.context_tokens = limits.context_tokens
         self.max_partials = (limits.sequences + SPARE_ROWS) * self._splits
         self.row_pages, self.tail_row_pages, self.last_partials = np.zeros((3, limits.batch_tokens), np.int32)
+        self.row_tables = np.zeros(limits.batch_tokens, np.int32)  # where each row's page table starts
         entries = limits.sequences * pages_for(limits.context_tokens) * (2 if tail else 1)
         self.page_table = np.zeros(entries + PREFETCHED_PAGES, np.int32)
         self.pieces = np.zeros((limits.batch_tokens + self.max_partials) * PIECE_FIELDS, np.int32)
@@ -43,6 +44,7 @@ class PageInputs:
             start = len(table) - first_split * SPLIT_PAGES
             splits = range(first_split, positions[-1] // SPLIT_TOKENS + 1)
             table += pages
+            self.row_tables[rows] = start
             self.row_pages[rows] = [table[start + at // PAGE_TOKENS] for at in positions]
             is_short = (length <= PIECE_TOKENS or bool(chunk.checks)) and not chunk.two_way_end
             if length == 1 or (is_short and len(splits) > 1 and (length - 1) * len(splits) <= spare):

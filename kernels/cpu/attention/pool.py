@@ -1,6 +1,7 @@
 """The pool of KV pages, and copying their rows to and from blobs. `kv_layout.py` describes a page."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class _Mover(NamedTuple):
     data: NDArray[np.uint16]  # (page, head, word)
     blob_offset: int
     geometry: Geometry
+    needs_whole_page: bool = False  # it reads as zeros unless all the page's tokens are read
     codes: tuple[Argument, ...] = ()  # the further arguments of `move_codes`
 
 
@@ -46,7 +48,9 @@ class Pool:
         for group in kv.groups:
             own = self._pages[:, PAGE_TOKENS * group.offset // 2 :][:, : group.page_bytes // 2]
             self._heads[group] = own.reshape(pages, group.layers * group.kv_heads, _head_words(group))
-        self._movers = [[self._mover(group, side) for group in kv.groups] for side in (KEYS, VALUES)]
+        self._movers = [
+            [self._mover(group, side) for group in kv.groups if group.row_bytes[side]] for side in (KEYS, VALUES)
+        ]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -70,9 +74,7 @@ class Pool:
         blob = bytes(count * self.kv.token_bytes)  # filled before anything else sees it, which spares a copy
         if touch:
             touch(np.frombuffer(blob, np.uint8))
-        for side, kind in enumerate(self.kv.format.types):
-            if count == PAGE_TOKENS or not is_grouped(kind):
-                self._move(page, side, np.frombuffer(blob, np.uint8), offset, count, into_page=False)
+        self._move(page, np.frombuffer(blob, np.uint8), offset, count, into_page=False)
         return blob
 
     def write_rows(self, page: int, offset: int, blob: KvBlob, shift: int) -> None:
@@ -84,8 +86,7 @@ class Pool:
             raise ValueError(f"keys in {self.kv.format} cannot be shifted")
         if shift and count and self.kv.format.keys != "f16":
             rows, shift = np.frombuffer(shifted(self.kv, blob, self._frequencies, shift), np.uint8), 0
-        for side in KEYS, VALUES:
-            self._move(page, side, rows.reshape(-1), offset, count, into_page=True)
+        self._move(page, rows.reshape(-1), offset, count, into_page=True)
         if shift and count:
             for group, keys in zip(self.kv.groups, self._movers[KEYS], strict=True):
                 angles, pairs = self._angles(group, shift)
@@ -99,11 +100,12 @@ class Pool:
             return _Mover(move_floats, data, group.offset + offset, geometry)
         matrix, flip = np.zeros(PAGE_TOKENS * group.head_size, np.float32), 0x80 * (layout.kind == "q8_0")
         codes = layout.bits, layout.square, flip, layout.code_places(), layout.factor_places(), matrix
-        return _Mover(move_codes, data, group.offset + offset, geometry, codes)
+        return _Mover(move_codes, data, group.offset + offset, geometry, is_grouped(layout.kind), codes)
 
-    def _move(self, page: int, side: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
-        for kernel, data, blob_offset, geometry, codes in self._movers[side]:
-            kernel.as_function(data[page], blob[blob_offset:], offset, count, into_page, *geometry, *codes)()
+    def _move(self, page: int, blob: NDArray[np.uint8], offset: int, count: int, into_page: bool) -> None:
+        for kernel, data, blob_offset, geometry, needs_whole_page, codes in chain(*self._movers):
+            if into_page or count == PAGE_TOKENS or not needs_whole_page:
+                kernel.as_function(data[page], blob[blob_offset:], offset, count, into_page, *geometry, *codes)()
 
     def _angles(self, group: KvGroup, shift: int) -> tuple[Vector, NDArray[np.int32]]:
         """Returns for each layer the cosines and sines of a shift, and how many of them it uses."""

@@ -71,19 +71,12 @@ def _packed(weights: Sequence[Weight], length: float) -> tuple[NDArray[np.int16]
     """Returns the integers by panel, pair of columns and row, and what 1 stands for in each row."""
     rows, columns = sum(weight.rows for weight in weights), weights[0].columns
     values = np.zeros((rows + -rows % PANEL_ROWS, columns), np.float32)
-    np.concatenate([_as_floats(weight) for weight in weights], out=values[:rows])
+    np.concatenate([weight.read_floats() for weight in weights], out=values[:rows])
     steps = np.maximum(np.linalg.norm(values, axis=1) / length, np.abs(values).max(axis=1) / _LARGEST)
     steps = np.maximum(steps, _SMALLEST_STEP).astype(np.float32)
     packed = reserve_bytes(2 * values.size).view(np.int16).reshape(-1, columns // 2, PANEL_ROWS, 2)
     packed[:] = np.rint(values / steps[:, None]).reshape(-1, PANEL_ROWS, columns // 2, 2).swapaxes(1, 2)
     return packed, steps
-
-
-def _as_floats(weight: Weight) -> NDArray[np.floating]:
-    data = weight.read()
-    if weight.type == "bf16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.float16 if weight.type == "f16" else np.float32)
 
 
 @operation(types.none, MEMORY, number, lanes_type)

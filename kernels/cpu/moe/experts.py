@@ -1,6 +1,7 @@
 """Builds the phases of a mixture of experts, within a CPU's step or on their own for a GPU's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,14 +15,14 @@ from warmslot.kernels.cpu.moe import routing
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.thread_pool import Phase, Workers
 from warmslot.kernels.layouts import INTEGER_TYPES
-from warmslot.kernels.ops import ClusteredLogits, Experts, Vector
+from warmslot.kernels.ops import ClusteredLogits, Experts, SigmoidRouting, Vector
 from warmslot.kernels.ranks.spans import EXPERT_SPANS
 
 Routed = TypeVar("Routed", Experts, ClusteredLogits)
 
 
 def expert_stacks(op: Experts) -> list[Stack]:
-    return [(op.gate,), (op.up,), (op.down,)]
+    return [(weight,) for weight in (*op.ups, op.down)]
 
 
 class RoutedPhases(Generic[Routed]):
@@ -39,9 +40,15 @@ class RoutedPhases(Generic[Routed]):
         self._choices, self._places, self._sorted_rows, self._sorted_experts = tables[1:].view(np.int32)
         self._groups = plan.scratch("groups", 1, 2 * (1 + op.scores.width * routing.GROUP_FIELDS)).view(np.int64)
 
-    def _route(self, renormalises: bool = True, scales: Vector | None = None) -> None:
+    def _route(self, renormalises: bool = True, scales: Vector | None = None, by: SigmoidRouting | None = None) -> None:
         plan, op, experts = self._plan, self._op, self._op.scores.width
-        choose = routing.choose.bind(
+        bind = routing.choose.bind
+        if by:
+            scratch, groups = plan.scratch("sigmoids", plan.threads, row_floats(3 * experts)), by.groups
+            bind = partial(
+                routing.choose_by_sigmoid.bind, bias=by.bias, groups=groups, used_groups=by.used_groups, scratch=scratch
+            )
+        choose = bind(
             scores=plan.array(op.scores),
             experts=experts,
             used=op.used,
@@ -93,7 +100,8 @@ class ExpertPhases(RoutedPhases[Experts]):
     """Adds the phases of one `Experts` operation to a plan."""
 
     def add(self, packed: dict[Stack, Panels]) -> None:
-        gate, up, down = (packed[stack] for stack in expert_stacks(self._op))
+        *ups, down = (packed[stack] for stack in expert_stacks(self._op))
+        gate, up = ups[0], ups[-1]
         plan, op, width = self._plan, self._op, down.columns
         gate_bias, up_bias, down_bias = op.biases or (None, None, None)
         x, stride = plan.array(op.x), row_floats(max(2 * width, op.out.width))
@@ -101,14 +109,14 @@ class ExpertPhases(RoutedPhases[Experts]):
         # Once the activations are rounded, their rows are free for the results.
         is_rounded = down.type in INTEGER_TYPES
         results = both if is_rounded else plan.scratch("results of experts", self._choice_count, stride)
-        self._route(op.renormalises, op.scales)
+        self._route(op.renormalises, op.scales, op.routing)
 
         for_gate = for_up = matmul_input(plan, "for gates", x, gate, self._sorted_rows, self._sorted_experts)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [*for_gate.kernels]))
-        if not can_share_input(up, gate):
+        if op.gate and not can_share_input(up, gate):
             for_up = matmul_input(plan, "for ups", x, up, self._sorted_rows, self._sorted_experts)
             plan.phases[-1].kernels += for_up.kernels
-        self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])])
+        self._multiply([(gate, for_gate, both), (up, for_up, both[:, width:])][: len(ups)])
 
         activate = routing.activate.bind(
             x=both,
@@ -119,6 +127,8 @@ class ExpertPhases(RoutedPhases[Experts]):
             limit=floats(op.limit),
             alpha=floats(op.alpha),
             is_gelu=op.activation == "gelu_tanh",
+            caps=floats(*op.caps) if op.caps else None,
+            has_gate=bool(op.gate),
         )
         for_down = matmul_input(plan, "for downs", both, down, experts=self._sorted_experts)
         plan.phases.append(Phase(self._counters.rows, op.used, plan.threads, [activate, *for_down.kernels]))

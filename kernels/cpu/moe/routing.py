@@ -27,12 +27,25 @@ from warmslot.kernels.cpu.isa.simd import (
     sum_lanes,
 )
 from warmslot.kernels.cpu.matmul.packing import PANEL_ROWS
-from warmslot.kernels.cpu.rows import fill_floats, gelu_tanh
+from warmslot.kernels.cpu.rows import capped, fill_floats, gelu_tanh, relu2, sigmoid
 from warmslot.kernels.cpu.runtime.kernel import Bytes, Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.cpu.runtime.native import call_address
 from warmslot.kernels.ranks.spans import EXPERT_SPANS
 
 GROUP_FIELDS = 3
+
+
+@helper
+def _keep_best(keys: Floats, count: int, used: int, chosen: Ints, best: Floats) -> None:
+    """Lists the highest keys and their indexes, in order. Whatever the keys, NaN included, the indexes are distinct."""
+    for index in range(count):
+        place = min(index, used)
+        while place > 0 and keys[index] > best[place - 1]:
+            if place < used:
+                chosen[place], best[place] = chosen[place - 1], best[place - 1]
+            place -= 1
+        if place < used:
+            chosen[place], best[place] = index, keys[index]
 
 
 @Kernel
@@ -46,17 +59,10 @@ def choose(
     choices: Ints,
     routing_weights: Floats,
 ) -> None:
-    """Work units are rows. Whatever the scores, NaN included, a row's choices are distinct experts."""
+    """Work units are rows."""
     for row in range(work.first, work.last):
         own, chosen, best = row_at(scores, row), at(choices, row * used), at(routing_weights, row * used)
-        for expert in range(experts):
-            place = min(expert, used)
-            while place > 0 and own[expert] > best[place - 1]:
-                if place < used:
-                    chosen[place], best[place] = chosen[place - 1], best[place - 1]
-                place -= 1
-            if place < used:
-                chosen[place], best[place] = expert, own[expert]
+        _keep_best(own, experts, used, chosen, best)
         top, total = best[0], np.float32(0)
         for place in range(used):
             best[place] = math.exp(best[place] - top)
@@ -70,6 +76,57 @@ def choose(
             best[place] /= total
             if is_given(scales):
                 best[place] *= scales[chosen[place]]
+
+
+@Kernel
+def choose_by_sigmoid(
+    work: Work,
+    scores: Rows,
+    experts: int,
+    used: int,
+    renormalises: int,
+    scales: Floats,
+    choices: Ints,
+    routing_weights: Floats,
+    bias: Floats,
+    groups: int,
+    used_groups: int,
+    scratch: Rows,
+) -> None:
+    """Work units are rows. A thread's scratch has the sigmoids, the keys to choose by, and the groups' scores."""
+    sigmoids, size = row_at(scratch, work.thread), experts // groups
+    keys, of_groups = at(sigmoids, experts + LANES), at(sigmoids, 2 * experts + LANES)
+    for row in range(work.first, work.last):
+        chosen, best = at(choices, row * used), at(routing_weights, row * used)
+        for i in range(0, experts, LANES):
+            store(sigmoids, i, sigmoid(load(row_at(scores, row), i)))
+        for expert in range(experts):
+            keys[expert] = sigmoids[expert] + bias[expert]
+        if used_groups < groups:
+            _hide_worse_groups(keys, groups, size, used_groups, of_groups)
+        _keep_best(keys, experts, used, chosen, best)
+        total = np.float32(1e-20)
+        for place in range(used):
+            total += sigmoids[chosen[place]]
+        for place in range(used):
+            best[place] = sigmoids[chosen[place]] / (total if renormalises else 1)
+            if is_given(scales):
+                best[place] *= scales[chosen[place]]
+
+
+@helper
+def _hide_worse_groups(keys: Floats, groups: int, size: int, used_groups: int, of_groups: Floats) -> None:
+    for group in range(groups):
+        first = second = np.float32(-np.inf)
+        for expert in range(group * size, (group + 1) * size):
+            first, second = max(first, keys[expert]), max(second, min(first, keys[expert]))
+        of_groups[group] = first + second
+    for group in range(groups):
+        rank = 0
+        for other in range(groups):
+            rank += of_groups[other] > of_groups[group] or (of_groups[other] == of_groups[group] and other < group)
+        for expert in range(group * size, (group + (rank >= used_groups)) * size):
+            keys[expert] = -np.inf
 
 
 @Kernel
@@ -158,14 +215,22 @@ def activate(
     limit: Floats,
     alpha: Floats,
     is_gelu: int,
+    caps: Floats,
+    has_gate: int,
 ) -> None:
-    """Work units are sorted choices. The result replaces the first half of the row, which held the gate."""
+    """Work units are sorted choices. The result replaces the first half of the row, which held the gate if any."""
     for row in range(work.first, work.last):
         own, bias = row_at(x, row), sorted_experts[row] * width
         for i in range(0, width, LANES):
             gate, up = load(own, i), load(own, width + i)
             if is_given(gate_bias):
                 gate, up = gate + load(gate_bias, bias + i), up + load(up_bias, bias + i)
+            if not has_gate:
+                store(own, i, relu2(gate))
+                continue
+            if is_given(caps):
+                store(own, i, capped(gate, caps[0]) * sigmoid(gate) * capped(up, caps[1]))
+                continue
             if limit[0]:
                 gate = minimum(splat(limit[0]), gate)
                 up = maximum(splat(-limit[0]), minimum(splat(limit[0]), up)) + splat(1)

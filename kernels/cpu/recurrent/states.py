@@ -9,7 +9,8 @@ from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.runtime.memory import reserve_bytes
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.states import BaseStates
+from warmslot.kernels.states.base import BaseStates
+from warmslot.kernels.states.history import History
 
 Replay = Callable[[int, int, int], None]
 """Advances a recurrent state by the first drafts of another: (target, source, how many)."""
@@ -21,17 +22,21 @@ class States(BaseStates[Pool]):
         shape, self._spare = kv.recurrent, self._count
         self.recurrent = _floats(self._count + 1, shape.layers, shape.layer_floats)
         self.draft_inputs = _floats(shape.layers, limits.sequences, limits.draft_tokens * shape.input_floats)
+        self.history = History(kv.history, limits, _floats(self._count, kv.history.capacity(limits), kv.history.width))
 
     def copy(self, source: int, target: int, position: int, replay: Replay) -> None:
-        self._share_rings(source, target, position)
+        self._copy_rows(source, target, position)
         self._copy_recurrent(source, target, position, replay)
 
     def read(self, state: int, position: int, replay: Replay) -> bytes:
         self.check(state)
-        rows = self._read_rings(state, position)
+        rows = self.history.blob(state, position, self.history.rows[state]), *self._read_rings(state, position)
         if self._accepted(state, position):
             self._copy_recurrent(state, state := self._spare, position, replay)
         return b"".join([self.recurrent[state].reshape(-1).data, *rows])
+
+    def _write_history(self, state: int, rows: NDArray[np.float32]) -> None:
+        self.history.rows[state] = rows
 
     def _write_recurrent(self, state: int, data: NDArray[np.uint8]) -> None:
         self.recurrent[state].reshape(-1).view(np.uint8)[:] = data

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.runtime.compile_cache import compile_kernel
 
-MAX_ARGUMENTS = 34
+MAX_ARGUMENTS = 48
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Words = Annotated[Any, types.CPointer(types.uint16)]
@@ -73,7 +73,9 @@ class Kernel:
         flat: list[Argument] = []
         for name, kind in list(self._parameters.items())[1:]:
             flat.append(value := arguments.pop(name))
-            if isinstance(kind, types.Tuple):
+            if isinstance(kind, types.Tuple) and value is None:
+                flat += [0] * (len(kind) - 1)
+            elif isinstance(kind, types.Tuple):
                 assert isinstance(value, np.ndarray) and value.ndim == len(kind)
                 assert value.strides[-1] == value.itemsize or not value.size
                 flat += (stride // value.itemsize for stride in value.strides[:-1])

@@ -55,6 +55,10 @@ class Plan:
     def pause(self, counter: int, call: Callable[[int], None]) -> None:
         """Has Python make a call after the phases so far. It is given the count, and is left out if that is 0."""
         self.pauses.append(Pause(len(self.phases), counter, call))
+        self.barrier()
+
+    def barrier(self) -> None:
+        """Has the next kernel wait until those so far have done all rows, because it reads others than its own."""
         self._row_phase = None
 
     def by_rows(self, counter: int, kernel: BoundKernel) -> None:

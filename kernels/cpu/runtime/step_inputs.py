@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.kernels.cpu.attention.page_inputs import PageInputs
-from warmslot.kernels.cpu.recurrent.delta_net import SCAN_FIELDS, Scan
+from warmslot.kernels.cpu.recurrent.linear_attention import SCAN_FIELDS, Scan
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.interface import EngineLimits, SequenceChunk, adapter_scales, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.low_rank import MAX_ADAPTERS
+from warmslot.kernels.ops import LookUpNgrams
+from warmslot.kernels.states.history import PLACE_FIELDS, row_places
 
 INSERTED = -1
 """Stands for a token whose row is already in the embedding's output before the step starts."""
@@ -56,6 +58,8 @@ class StepInputs:
         self.sampled_rows = np.zeros(limits.draws, np.int32)
         self.scans = np.zeros((limits.sequences, SCAN_FIELDS), np.int32)
         self.of_all, self.of_sampled = RowInputs(limits, kv, states), RowInputs(limits, kv, states)
+        self.places = np.zeros((limits.batch_tokens, PLACE_FIELDS), np.int32)
+        self.ngrams: list[tuple[LookUpNgrams, NDArray[np.float32]]] = []  # with where their rows go
         self.has_axes = self.attends_sampled = False
         self.inserted: list[tuple[int, NDArray[np.float32]]] = []  # where the inserted rows go, from each column on
         self._scales: dict[bool, NDArray[np.float32]] = {}  # by whether they are for the sampled rows only
@@ -88,6 +92,10 @@ class StepInputs:
         for ring in self._states.rings:
             ring.end_step(batch)
         self._load_inserted(batch, len(tokens))
+        if self._kv.history.tokens:
+            self.places[: len(tokens)] = row_places(batch)
+        for op, out in self.ngrams if tokens else ():
+            out[: len(tokens)] = self._states.history.look_up(op, batch)
         for sampled_only, scales in self._scales.items():
             scales[: len(sampled_rows if sampled_only else tokens)] = adapter_scales(batch, sampled_only)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warmslot.kernels.cuda.attention.paged import (
+    ADJUSTED_CLASSES,
     KERNELS,
     Partials,
     Queries,
@@ -16,6 +17,7 @@ from warmslot.kernels.cuda.attention.paged import (
 )
 from warmslot.kernels.cuda.attention.tiles import (
     HEAD_CLASSES,
+    LATENT_CLASS,
     HeadClass,
     Keys,
 )
@@ -34,15 +36,17 @@ from warmslot.kernels.cuda.runtime.step_inputs import (
 MOST_RESIDENT = 3  # the decode blocks whose registers fit on a multiprocessor
 
 
-def head_class(head_size: int) -> HeadClass:
-    for heads in HEAD_CLASSES:
+def head_class(head_size: int, is_adjusted: bool = False) -> HeadClass:
+    """Attention is *adjusted* if it is sparse or has relative biases."""
+    for heads in (classes := ADJUSTED_CLASSES if is_adjusted else HEAD_CLASSES):
         if head_size <= heads.size:
             return heads
-    raise ValueError(f"the GPU kernels take heads of at most {HEAD_CLASSES[-1].size} values, not {head_size}")
+    raise ValueError(f"the GPU kernels take heads of at most {classes[-1].size} values, not {head_size}")
 
 
-def queries_of(qkv: torch.Tensor, group: int, head_size: int, reach: int) -> Queries:
-    return Queries(qkv, qkv.shape[1], group, math.log2(math.e) / math.sqrt(head_size), reach)
+def queries_of(qkv: torch.Tensor, heads: int, keys: Keys, reach: int) -> Queries:
+    scale = math.log2(math.e) / math.sqrt(keys.head_size)
+    return Queries(qkv, qkv.shape[1], heads // keys.kv_heads, scale, reach, heads)
 
 
 class Plan(NamedTuple):
@@ -83,11 +87,22 @@ class AttentionKernel(NamedTuple):
         self.kernel.launch(grid, 0, self._shared_bytes(plan.buffers), workers=workers, keys=keys, **arguments)
 
 
-def f16_kernel(head_size: int, kind: int) -> AttentionKernel:
-    heads = head_class(head_size)
-    return AttentionKernel(KERNELS[heads, kind], for_kind(heads, kind), kind)
+def f16_kernel(head_size: int, kind: int, is_adjusted: bool = False) -> AttentionKernel:
+    heads = head_class(head_size, is_adjusted)
+    return AttentionKernel(KERNELS[heads, kind, is_adjusted], for_kind(heads, kind), kind)
+
+
+def latent_kernel(head_size: int, value_size: int, kind: int) -> AttentionKernel:
+    heads = LATENT_CLASS
+    if head_size > heads.size or value_size > heads.latent_size:
+        raise ValueError(
+            f"the GPU kernels take a latent of at most {heads.latent_size} values in a key of {heads.size}"
+        )
+    return AttentionKernel(KERNELS[heads, kind, False], for_kind(heads, kind), kind)
 
 
 def merge(count: int, rows: torch.Tensor, partials: Partials, heads: int, keys: Keys, out: Target) -> None:
-    sizes = {"heads": heads, "head_size": keys.head_size, "window": keys.window}
-    merge_partials.launch((count, heads), threads_for(keys.head_size), rows=rows, partials=partials, out=out, **sizes)
+    sizes = {"heads": heads, "window": keys.window}
+    merge_partials.launch(
+        (count, heads), threads_for(partials.value_size), rows=rows, partials=partials, out=out, **sizes
+    )

@@ -13,6 +13,7 @@ from warmslot.kernels.cuda.attention.tiles import (
     CHAIN_CHANNELS,
     FRAGMENT_BYTES,
     HEAD_CLASSES,
+    LATENT_CLASS,
     MASKED,
     NO_STATS,
     HeadClass,
@@ -35,7 +36,7 @@ from warmslot.kernels.cuda.matmul.activations import (
 )
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
-from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Kernel, kernel
+from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Kernel, Words, kernel
 from warmslot.kernels.cuda.runtime.step_inputs import (
     DECODE,
     ITEM_FIELDS,
@@ -58,6 +59,11 @@ class Queries(NamedTuple):
     group: int
     scale: float  # the softmax scale, for exponentials of base 2
     reach: int  # as in `ops.Attention`
+    heads: int
+    biases: Floats = None  # for each row and head, what is added to its score at each distance below `extent`
+    extent: int = 0
+    chosen: Words = None  # for each row, a bit for each token that it sees
+    chosen_stride: int = 0  # 0 if it sees all
 
 
 class Partials(NamedTuple):
@@ -67,6 +73,8 @@ class Partials(NamedTuple):
     weights: Floats
     sinks: Floats  # a score for each head, merged last like a split without values
     has_sinks: int
+    sinks_stride: int  # 0 if all rows have the same
+    value_size: int
 
 
 @device_function
@@ -78,9 +86,10 @@ def _merge_factors(peak: Any, mass: Any, split_peak: Any, split_mass: Any) -> An
 
 
 @device_function
-def _last_factor(peak: Any, mass: Any, partials: Any, head: Any) -> Any:
+def _last_factor(peak: Any, mass: Any, partials: Any, row: Any, head: Any, live: Any) -> Any:
     """Returns the factor that turns the merged sums into the result. An absent sink changes no bit."""
-    sink = p.choose(partials.has_sinks, p.mul(p.load_float(partials.sinks, head, partials.has_sinks), LOG2_E), MASKED)
+    sink = p.load_float(partials.sinks, row * partials.sinks_stride + head, live & (partials.has_sinks != 0))
+    sink = p.choose(partials.has_sinks, p.mul(sink, LOG2_E), MASKED)
     _, mass, old, _ = _merge_factors(peak, mass, sink, ONE)
     return p.mul(old, p.reciprocal(mass))
 
@@ -156,6 +165,42 @@ def item_reader(heads: HeadClass, kind: int) -> Any:
     return read_item
 
 
+def adjuster(heads: HeadClass, kind: int) -> Any:
+    """Makes the function that adds relative biases to a tile's scores, and hides the tokens that were not chosen."""
+    own_queries, count, warps = block_queries(heads, kind), heads.tile_keys // 8, heads.warps
+
+    @device_function
+    def adjust(scores: Any, place: Any) -> None:
+        work, at, start, queries = place
+        row, position = p.load_int(work, at), p.load_int(work, at + 1)
+        upper = upper_query(p.load_int(work, at + 3) + p.block_index()[2] * own_queries, warps)
+        key = start + 2 * (p.thread_index() & 3)
+        for lower in range(2):
+            token, head = _query_place(upper + 8 * lower, queries)
+            live, word = upper + 8 * lower < p.load_int(work, at + 4), np.int64(-1)
+            for i in range(count):
+                a, b, c, d = scores[i]
+                first, second = (c, d) if lower else (a, b)
+                if queries.extent:
+                    age, own = position + token - key - 8 * i, ((row + token) * queries.heads + head) * queries.extent
+                    first = first + p.load_float(queries.biases, own + age, live & (age >= 0) & (age < queries.extent))
+                    second = second + p.load_float(
+                        queries.biases, own + age - 1, live & (age > 0) & (age <= queries.extent)
+                    )
+                if queries.chosen_stride:
+                    if i % 4 == 0:
+                        word = np.int64(
+                            p.load_word(
+                                queries.chosen, (row + token) * queries.chosen_stride + (start >> 5) + i // 4, live
+                            )
+                        )
+                    bits = word >> (key + 8 * i & 31)
+                    first, second = p.choose(bits & 1, first, MASKED), p.choose(bits & 2, second, MASKED)
+                scores[i] = (a, b, first, second) if lower else (first, second, c, d)
+
+    return adjust
+
+
 def finisher(heads: HeadClass, kind: int) -> Any:
     """Makes the function that writes a warp's results: the output in prefill, and partials in decode."""
     results, warps, is_prefill = heads.value_size // 8, heads.warps, kind == PREFILL
@@ -168,18 +213,21 @@ def finisher(heads: HeadClass, kind: int) -> Any:
             token, head = _query_place(p.opaque(upper + 8 * lower), queries)
             live, column = upper + 8 * lower < count, first + 2 * (lane & 3)
             if is_prefill:
-                factor = _last_factor(stats[2 * lower], stats[2 * lower + 1], partials, head)
+                factor = _last_factor(stats[2 * lower], stats[2 * lower + 1], partials, row + token, head, live)
                 for i in range(results):
                     a, b = p.mul(sums[i][2 * lower], factor), p.mul(sums[i][2 * lower + 1], factor)
-                    at = head * keys.head_size + column + 8 * i
-                    put_2(out, row + token, at, a, b, live & (first + 8 * i < keys.head_size))
+                    at = head * partials.value_size + column + 8 * i
+                    put_2(out, row + token, at, a, b, live & (first + 8 * i < partials.value_size))
             else:
                 place = (partial + token * splits) * keys.kv_heads * queries.group + head
                 weights = stats[2 * lower], quad_sum(stats[2 * lower + 1])
                 p.store_2_floats(partials.weights, 2 * place, weights, live & (column == 0))
                 for i in range(results):
-                    at, pair = place * keys.head_size + column + 8 * i, (sums[i][2 * lower], sums[i][2 * lower + 1])
-                    p.store_2_floats(partials.sums, at, pair, live & (first + 8 * i < keys.head_size))
+                    at, pair = (
+                        place * partials.value_size + column + 8 * i,
+                        (sums[i][2 * lower], sums[i][2 * lower + 1]),
+                    )
+                    p.store_2_floats(partials.sums, at, pair, live & (first + 8 * i < partials.value_size))
 
     return finish
 
@@ -238,11 +286,11 @@ def _stored_totals(heads: HeadClass, kind: int) -> int:
     return 7 if kind == PREFILL and heads.value_size == CHAIN_CHANNELS else 0
 
 
-def _kernel(heads: HeadClass, kind: int) -> Kernel:
+def _kernel(heads: HeadClass, kind: int, is_adjusted: bool) -> Kernel:
     threads, tile_keys, buffer_bytes, warps = 32 * BLOCK_WARPS[kind], heads.tile_keys, heads.buffer_bytes, heads.warps
     query_words, results, is_prefill = heads.query_size // 4, heads.value_size // 8, kind == PREFILL
     load_queries, read_item, finish = query_loader(heads), item_reader(heads, kind), finisher(heads, kind)
-    copy_tile, attend_tile = tile_functions(heads, threads)
+    copy_tile, attend_tile = tile_functions(heads, threads, adjuster(heads, kind) if is_adjusted else None)
     clear_totals, add_to_totals, take_totals = _total_keeper(results, _stored_totals(heads, kind))
     totals_bytes = _stored_totals(heads, kind) * FRAGMENT_BYTES
 
@@ -257,7 +305,15 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
         start, lead = np.int32(low & -tile_keys), copies_ahead * tile_keys
         listed, visible = np.int32(table), (np.int32(low), np.int32(end))
         if copies_ahead:
-            copy_tile(shared, keys, _page_of(work, listed, start, visible[1]), start, visible[0], visible[1])
+            copy_tile(
+                shared,
+                keys,
+                _page_of(work, listed, start, visible[1]),
+                start,
+                visible[0],
+                visible[1],
+                partials.value_size,
+            )
         next_page = _page_of(work, listed, start + lead, visible[1])
 
         words, upper = registers(query_words, np.uint32(0)), upper_query(first, warps)
@@ -275,7 +331,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             p.await_copies()
             p.sync_block()
             if np.int32(start + lead) < visible[1]:
-                copy_tile(shared + other, keys, next_page, start + lead, visible[0], visible[1])
+                copy_tile(shared + other, keys, next_page, start + lead, visible[0], visible[1], partials.value_size)
                 next_page = _page_of(work, listed, following + lead, visible[1])
             if not copies_ahead:
                 p.await_copies()
@@ -283,7 +339,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             if is_busy:
                 sights = (np.int32(upper_age - start), upper_window), (np.int32(lower_age - start), lower_window)
                 needs_mask = start > last_whole or start <= last_faded
-                stats = attend_tile(sums, stats, words, shared + buffer, needs_mask, sights)
+                stats = attend_tile(sums, stats, words, shared + buffer, needs_mask, sights, (work, at, start, queries))
                 if is_prefill:
                     # Before sm_90, shuffles behind the next branch become calls, around which registers spill.
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
@@ -298,7 +354,7 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
             finish(sums, whole if is_prefill else stats, item, queries, keys, partials, out)
         p.sync_block()
 
-    name = f"{heads.size} {'prefill' if is_prefill else 'decode'}"
+    name = f"{heads.size} {'prefill' if is_prefill else 'decode'}" + " adjusted" * is_adjusted
 
     @kernel(threads, lockstep=True, variant=name, shared_bytes=buffer_bytes + BLOCK_WARPS[kind] * totals_bytes)
     def attend(
@@ -314,12 +370,19 @@ def _kernel(heads: HeadClass, kind: int) -> Kernel:
     return attend
 
 
-KERNELS = {(heads, kind): _kernel(for_kind(heads, kind), kind) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL)}
+ADJUSTED_CLASSES = HEAD_CLASSES[:-1]
+KERNELS = {
+    (heads, kind, is_adjusted): _kernel(for_kind(heads, kind), kind, is_adjusted)
+    for is_adjusted, classes in ((False, (*HEAD_CLASSES, LATENT_CLASS)), (True, ADJUSTED_CLASSES))
+    for heads in classes
+    for kind in (DECODE, PREFILL)
+}
 
 
 @kernel(HEAD_CLASSES[-1].size // 4, lockstep=True)
-def merge_partials(rows: Ints, partials: Partials, heads: int, head_size: int, window: int, out: Target) -> None:
+def merge_partials(rows: Ints, partials: Partials, heads: int, window: int, out: Target) -> None:
     p.follow_previous_kernel()
+    head_size = partials.value_size
     (row, head, _), column = p.block_index(), 4 * p.thread_index()
     own, position = p.load_int(rows, row * ROW_FIELDS + LAST_PARTIAL), p.load_int(rows, row * ROW_FIELDS + POSITION)
     if own < 0:
@@ -337,4 +400,4 @@ def merge_partials(rows: Ints, partials: Partials, heads: int, head_size: int, w
                 peak, mass, old, new = _merge_factors(peak, mass, weights[i][0], weights[i][1])
                 total = add_times(times(total, old), sums[i], new)
         split += MERGE_BATCH
-    put_4(out, row, head * head_size + column, times(total, _last_factor(peak, mass, partials, head)), live)
+    put_4(out, row, head * head_size + column, times(total, _last_factor(peak, mass, partials, row, head, True)), live)

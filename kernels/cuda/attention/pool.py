@@ -123,7 +123,7 @@ class Pool:
             yield from self._group_parts(group, _columns(page, group, PAGE_TOKENS), _columns(blob, group))
 
     def _group_parts(self, group: KvGroup, in_page: torch.Tensor, in_blob: torch.Tensor) -> Iterator[Part]:
-        in_page = in_page.unflatten(-1, (2, group.kv_heads, PAGE_TOKENS, group.head_size))
+        in_page = in_page.unflatten(-1, (-1, group.kv_heads, PAGE_TOKENS, group.head_size))
         yield Part(in_page.permute(3, 0, 1, 2, 4), _by_head(in_blob, group))
 
 
@@ -134,4 +134,4 @@ def _columns(rows: torch.Tensor, group: KvGroup, tokens: int = 1) -> torch.Tenso
 
 
 def _by_head(in_blob: torch.Tensor, group: KvGroup) -> torch.Tensor:
-    return in_blob.view(torch.float16).unflatten(-1, (2, group.kv_heads, group.head_size))
+    return in_blob.view(torch.float16).unflatten(-1, (-1, group.kv_heads, group.head_size))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmslot.kernels.cuda.attention.tiles import HEAD_CLASSES, Keys
+from warmslot.kernels.cuda.attention.tiles import LATENT_CLASS, Keys
 from warmslot.kernels.cuda.matmul.activations import (
     ONE,
     ZERO,
@@ -27,7 +27,7 @@ from warmslot.kernels.paging import PAGE_TOKENS
 _TURNS_PER_RADIAN, _TURN = np.float32(1 / math.tau), np.float32(math.tau)
 _TURN_REST = np.float32(math.tau - float(_TURN))
 _PART_PAIRS = 128  # a warp takes a head in parts of four pairs of channels for each lane
-_PARTS = HEAD_CLASSES[-1].size // 2 // _PART_PAIRS
+_PARTS = -(-LATENT_CLASS.size // 2 // _PART_PAIRS)
 
 
 class Positions(NamedTuple):
@@ -90,8 +90,10 @@ def rope_store(
     x: Source,
     qkv: Floats,
     angles: Floats,
+    key_angles: Floats,
     angles_stride: int,
     heads: int,
+    sides: int,
     rotated: int,
     norms: HeadNorms,
     scales: QueryScales,
@@ -102,11 +104,12 @@ def rope_store(
 
     With a `page_stride` of 0, keys and values are left in `qkv` like the queries. With no KV heads, a row has only
     queries. The first `rotated` pairs of channels are rotated, and the rest are paired up too, with an angle of zero.
+    `sides` is 1 for a layer without values.
     """
     p.follow_previous_kernel()
     (row, block, _), (layer_kv, page_stride, kv_heads, head_size, _) = p.block_index(), keys
     pairs, head = head_size >> 1, block * HEADS_PER_BLOCK + p.warp_index()
-    if head >= heads + 2 * kv_heads:
+    if head >= heads + sides * kv_heads:
         return
     is_query, is_value, column = head < heads, head >= heads + kv_heads, head * head_size
     page, position = p.load_int(rows, row * ROW_FIELDS + PAGE), p.load_int(rows, row * ROW_FIELDS + POSITION)
@@ -114,7 +117,9 @@ def rope_store(
     for part in range(_PARTS):
         if _PART_PAIRS * part < pairs:
             pair, channels = _channels(part, pairs, rotated)
-            cos, sin = _cos_and_sin(angles, row * angles_stride + pair, rotated, pair < rotated)
+            cos, sin = _cos_and_sin(
+                angles if is_query else key_angles, row * angles_stride + pair, rotated, pair < rotated
+            )
             low = fetch(x, row, column + channels[0], pair < pairs)
             high = fetch(x, row, column + channels[1], pair < pairs)
             loaded[part], squares = (low, high, cos, sin), add_squares(add_squares(squares, low), high)

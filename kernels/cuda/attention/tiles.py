@@ -30,6 +30,7 @@ class HeadClass(NamedTuple):
     size: int
     tile_keys: int
     key_parts: int = 1  # the warps among which a tile's keys are divided, for each part of the channels
+    latent_size: int = 0  # unless it is 0, a value is the end of its key, and is padded to this size
 
     @property
     def channel_parts(self) -> int:
@@ -47,7 +48,7 @@ class HeadClass(NamedTuple):
 
     @property
     def value_size(self) -> int:
-        return self.size // self.warps
+        return (self.latent_size or self.size) // self.warps
 
     @property
     def row_bytes(self) -> int:
@@ -55,10 +56,16 @@ class HeadClass(NamedTuple):
 
     @property
     def buffer_bytes(self) -> int:
-        return 2 * self.tile_keys * self.row_bytes
+        return self.tile_keys * (self.row_bytes + self.of_values.row_bytes)
+
+    @property
+    def of_values(self) -> "HeadClass":
+        """The class that describes a tile's rows of values."""
+        return HeadClass(self.latent_size or self.size, self.tile_keys)
 
 
 HEAD_CLASSES = HeadClass(64, 64), HeadClass(128, 64), HeadClass(256, 32), HeadClass(512, 16)
+LATENT_CLASS = HeadClass(576, 16, latent_size=512)
 
 
 class Keys(NamedTuple):
@@ -146,6 +153,32 @@ def row_copier(heads: HeadClass, threads: int) -> Any:
     return copy_rows
 
 
+def _latent_copier(heads: HeadClass, threads: int) -> Any:
+    """Is like `row_copier`, for rows of any size. Its function copies each key's channels from `first` on."""
+    chunks, row_bytes, tile_keys = heads.size // 8, heads.row_bytes, heads.tile_keys
+
+    @device_function
+    def copy_rows(address: Any, keys: Any, at: Any, end: Any, first: Any) -> None:
+        done = p.opaque(0)
+        while done + p.warp_index() * 32 < tile_keys * chunks:
+            index, done = done + p.thread_index(), done + threads
+            key = p.quotient(index, chunks)
+            column = (index - key * chunks) * 8
+            is_there = (key < end) & (first + column < keys.head_size)
+            p.copy_async(
+                address + key * row_bytes + 2 * column,
+                keys.layer_kv,
+                at + key * keys.head_size + first + column,
+                is_there,
+            )
+
+    return copy_rows
+
+
+@device_function
+def _unadjusted(scores: Any, place: Any) -> None: ...
+
+
 def _scorer(heads: HeadClass) -> Any:
     """Makes the function that fills in the scores of a whole tile. A group exchanges them in the place of the keys."""
     row_bytes, warps, key_parts, channel_parts = heads.row_bytes, heads.warps, heads.key_parts, heads.channel_parts
@@ -185,24 +218,45 @@ def _scorer(heads: HeadClass) -> Any:
     return multiply if warps == 1 else multiply_together
 
 
-def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
-    """If warps share their queries, all of a block's warps must attend to every tile, because they meet at barriers."""
-    copy_rows, score, row_bytes, warps = row_copier(heads, threads), _scorer(heads), heads.row_bytes, heads.warps
-    score_count, results, values_at = heads.tile_keys // 8, heads.value_size // 8, heads.buffer_bytes // 2
+def tile_functions(heads: HeadClass, threads: int, adjust: Any = None) -> tuple[Any, Any]:
+    """If warps share their queries, all of a block's warps must attend to every tile, because they meet at barriers.
+
+    `adjust` changes a tile's scores before their softmax, given the `place` that `attend_tile` is called with.
+    """
+    copy_rows, score, row_bytes, warps = (
+        row_copier(heads, threads),
+        _scorer(heads),
+        heads.of_values.row_bytes,
+        heads.warps,
+    )
+    score_count, results, values_at = heads.tile_keys // 8, heads.value_size // 8, heads.tile_keys * heads.row_bytes
+    copy_keys, copy_values = (_latent_copier(each, threads) for each in (heads, heads.of_values))
+    adjust = adjust or _unadjusted
     assert warps == 1 or threads // 32 // heads.key_parts * score_count * FRAGMENT_BYTES <= values_at
 
     @device_function
-    def copy_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any) -> None:
+    def copy_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any, value_size: Any) -> None:
         at = page * keys.page_stride + (p.block_index()[0] * PAGE_TOKENS + (start & PAGE_TOKENS - 1)) * keys.head_size
         copy_rows(buffer, keys, at, low - start, end - start)
         copy_rows(buffer + values_at, keys, at + keys.kv_heads * PAGE_TOKENS * keys.head_size, low - start, end - start)
         p.commit_copies()
 
     @device_function
-    def attend_tile(sums: Any, stats: Any, query_words: Any, buffer: Any, needs_mask: Any, sights: Any) -> Any:
+    def copy_latent_tile(buffer: Any, keys: Any, page: Any, start: Any, low: Any, end: Any, value_size: Any) -> None:
+        """The values get a copy of their own, since the warps exchange their scores in the place of the keys."""
+        at = page * keys.page_stride + (start & PAGE_TOKENS - 1) * keys.head_size
+        copy_keys(buffer, keys, at, end - start, 0)
+        copy_values(buffer + values_at, keys, at, end - start, keys.head_size - value_size)
+        p.commit_copies()
+
+    @device_function
+    def attend_tile(
+        sums: Any, stats: Any, query_words: Any, buffer: Any, needs_mask: Any, sights: Any, place: Any
+    ) -> Any:
         """`sights` has the `sight` of each of the lane's two queries."""
         lane, scores = p.thread_index() & 31, registers(score_count, ZEROS)
         score(scores, query_words, buffer)
+        adjust(scores, place)
         if needs_mask:
             _mask(scores, score_count, sights)
         stats = _weigh(scores, score_count, sums, results, stats)
@@ -216,4 +270,4 @@ def tile_functions(heads: HeadClass, threads: int) -> tuple[Any, Any]:
                 sums[i], sums[i + 1] = p.mma_f16(weights, (w, x), sums[i]), p.mma_f16(weights, (y, z), sums[i + 1])
         return stats
 
-    return copy_tile, attend_tile
+    return copy_latent_tile if heads.latent_size else copy_tile, attend_tile

@@ -14,6 +14,7 @@ from warmslot.kernels.cuda.attention.paged import (
     BLOCK_WARPS,
     Partials,
     Queries,
+    adjuster,
     finisher,
     for_kind,
     item_reader,
@@ -63,14 +64,19 @@ def _in_visit(seen: Any, tail: Any, position: Any, start: Any, is_paged: Any) ->
 
 @cache
 def variant(
-    whole: HeadClass, kind: int, key_type: KvType, value_type: KvType, tail_type: FloatType | None
+    whole: HeadClass,
+    kind: int,
+    key_type: KvType,
+    value_type: KvType,
+    tail_type: FloatType | None,
+    is_adjusted: bool = False,
 ) -> AttentionKernel:
     is_prefill, has_tail = kind == PREFILL, tail_type is not None
     heads = whole._replace(key_parts=whole.query_size // PREFILL_VALUE_SIZE) if is_prefill else for_kind(whole, kind)
     tile_keys, threads, warps = heads.tile_keys, 32 * BLOCK_WARPS[kind], heads.warps
     query_words, results = heads.query_size // 4, heads.value_size // 8
     load_queries, read_item, finish = query_loader(heads), item_reader(heads, kind), finisher(heads, kind)
-    copy_tile, attend_tile = tile_functions(heads, threads)
+    copy_tile, attend_tile = tile_functions(heads, threads, adjuster(heads, kind) if is_adjusted else None)
     key_bytes, prefetch_keys, fetch_keys, unpack_keys = reader(key_type, whole, True, threads)
     value_bytes, prefetch_values, fetch_values, unpack_values = reader(value_type, whole, False, threads)
     convert_keys, convert_values = (reader(tail_type or "f16", whole, each, threads).unpack for each in (True, False))
@@ -98,7 +104,7 @@ def variant(
     @device_function
     def load_exact(tile: Any, cache: Any, exact: Any, page: Any, view: Any) -> None:
         """Loads a tile from the tail. A thread converts just what it copied, so no barrier is needed in between."""
-        copy_tile(tile, exact, page, view[0], view[1], view[2])
+        copy_tile(tile, exact, page, view[0], view[1], view[2], exact.head_size)
         p.await_copies()
         convert_keys(tile, tile, cache[0], cache[1], view)
         convert_values(tile + values_at, tile, cache[0], cache[2], view)
@@ -153,7 +159,7 @@ def variant(
                         _in_visit(sights[0], tail, positions[0], start, is_paged),
                         _in_visit(sights[1], tail, positions[1], start, is_paged),
                     )
-                stats = attend_tile(sums, stats, words, tile, needs_mask, sights)
+                stats = attend_tile(sums, stats, words, tile, needs_mask, sights, (work, at, start, queries))
                 if is_prefill:
                     so_far = stats[0], quad_sum(stats[1]), stats[2], quad_sum(stats[3])
                     if (following & (SPLIT_TOKENS - 1) == 0 or following >= end) and not comes_again:
@@ -165,6 +171,7 @@ def variant(
             finish(totals if is_prefill else sums, whole if is_prefill else stats, item, queries, keys, partials, out)
 
     name = f"{key_type} {value_type} {tail_type or 'bare'} {heads.size} {'prefill' if is_prefill else 'decode'}"
+    name += " adjusted" * is_adjusted
 
     @kernel(threads, lockstep=True, variant=name, shared_bytes=raw_values_at + value_bytes)
     def attend_quantised(
@@ -197,4 +204,5 @@ _SAMPLES: list[tuple[KvType, KvType, FloatType | None]] = [
     ("bf16", "bf16", None),
 ]
 SAMPLES = [variant(heads, kind, *types) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL) for types in _SAMPLES]
+SAMPLES += [variant(heads, kind, *_SAMPLES[0], True) for heads in HEAD_CLASSES[1:3] for kind in (DECODE, PREFILL)]
 """The few of two thousand variants that are declared without a model, so that `--compile-for` checks them."""

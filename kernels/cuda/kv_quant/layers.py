@@ -49,10 +49,10 @@ class QuantisedLayer:
 
         return store
 
-    def attention_kernel(self, kind: int) -> launching.AttentionKernel:
-        heads = launching.head_class(self._pages.head_size)
+    def attention_kernel(self, kind: int, is_adjusted: bool) -> launching.AttentionKernel:
+        heads = launching.head_class(self._pages.head_size, is_adjusted)
         tail_type = self._format.tail_type if self._tail.tokens else None
-        variant = quantised_attention.variant(heads, kind, *self._format.types, tail_type)
+        variant = quantised_attention.variant(heads, kind, *self._format.types, tail_type, is_adjusted)
         more = {"pages": self._pages, "key_side": self._sides[0], "value_side": self._sides[1], "tail": self._tail}
         return variant._replace(more=more)
 

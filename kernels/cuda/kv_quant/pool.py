@@ -63,6 +63,9 @@ class QuantisedPool(Pool):
 
     def _group_parts(self, group: KvGroup, in_page: torch.Tensor, in_blob: torch.Tensor) -> Iterator[Part]:
         """Yields views as [token][layer][head][block][byte]."""
+        if not group.has_values:
+            yield from super()._group_parts(group, in_page, in_blob)
+            return
         stored = in_page.view(torch.uint8).split([group.kv_heads * PAGE_TOKENS * size for size in group.row_bytes], -1)
         given = in_blob.split([group.kv_heads * size for size in group.row_bytes], -1)
         for side, heads, rows in zip((side_of(group, True), side_of(group, False)), stored, given, strict=True):

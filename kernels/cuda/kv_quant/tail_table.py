@@ -13,7 +13,7 @@ from warmslot.kernels.cuda.runtime.kernel import Ints
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.rings import Ring
+from warmslot.kernels.states.rings import Ring
 
 PACK_COUNT, FIRST_PACK, FIRST_ROW = range(3)
 PACK_FIELDS = 4

@@ -29,7 +29,7 @@ from warmslot.kernels.cuda.matmul.packing import Packed, input_form, stacks
 from warmslot.kernels.cuda.matmul.slabs import TILE_ROWS
 from warmslot.kernels.cuda.moe import expert_matmul
 from warmslot.kernels.cuda.moe.expert_matmul import SMALL_TILE, Groups, most_tiles, tile_pairs_for
-from warmslot.kernels.cuda.rows import THREADS, by_parts, gelu, place, sigmoid, warp_sum
+from warmslot.kernels.cuda.rows import THREADS, by_parts, gelu, place, relu2, sigmoid, tanh, warp_sum
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
 from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, Words, kernel
@@ -40,6 +40,7 @@ from warmslot.kernels.ranks.spans import EXPERT_SPANS
 MAX_EXPERTS = 1024
 SUM_BATCH = 4  # the results whose loads are in flight together
 _GAIN, _LARGEST, _ABSENT = ONE / INPUT_SCALE, np.float32(1e38), np.float32(-np.inf)
+_TWO, _LEAST_MASS = np.float32(2), np.float32(1e-20)
 
 
 class Routes(NamedTuple):
@@ -73,26 +74,66 @@ def _rank(score: Any, expert: Any, scores: Any, experts: Any) -> Any:
     return np.int64(rank)
 
 
+class Sigmoids(NamedTuple):
+    """The fields of `ops.SigmoidRouting`. There are no groups under a softmax."""
+
+    bias: Floats = None
+    groups: int = 0
+    used_groups: int = 0
+
+
+@device_function
+def _is_in_used_group(key: Any, expert: Any, live: Any, how: Any, size: Any, keys: Any) -> Any:
+    """Shared memory has all experts' `keys`, and after them room for the best two of each group."""
+    group, best, rank, index = p.quotient(expert, size) * live, keys + 4 * p.block_size(), ZERO, 0
+    while index < size:
+        other, index = group * size + index, index + 1
+        its = p.shared_float(keys + 4 * other)
+        rank = rank + p.choose((its > key) | (its == key) & (other < expert), ONE, ZERO)
+    p.share_float(best + 8 * group + 4 * np.int64(rank), key, live & (rank < _TWO))
+    p.sync_block()
+    own, rank, index = p.shared_float(best + 8 * group) + p.shared_float(best + 8 * group + 4), ZERO, 0
+    while index < how.groups:
+        its = p.shared_float(best + 8 * index) + p.shared_float(best + 8 * index + 4)
+        rank, index = rank + p.choose((its > own) | (its == own) & (index < group), ONE, ZERO), index + 1
+    p.sync_block()
+    return rank < np.float32(how.used_groups)
+
+
 @kernel(MAX_EXPERTS, lockstep=True)
-def route(scores: Source, summed: int, scales: Floats, has_scales: int, routes: Routes, groups: Groups) -> None:
-    """A thread has one expert of one row. The softmax is over the `summed` best. Even NaN gets a rank of its own."""
+def route(
+    scores: Source, summed: int, scales: Floats, has_scales: int, by: Sigmoids, routes: Routes, groups: Groups
+) -> None:
+    """A thread has one expert of one row. The `summed` best weights add up to 1. Even NaN gets a rank of its own."""
     p.follow_previous_kernel()
     row, expert, unranked = p.block_index()[0], p.thread_index(), shared_start()
     if row >= p.load_int(routes.real_rows, 0):
         return
     live, ranked = expert < routes.total, unranked + 4 * p.block_size()
     score = p.choose(live, p.minimum(p.maximum(fetch_one(scores, row, expert, live), -_LARGEST), _LARGEST), _ABSENT)
-    p.share_float(unranked + 4 * expert, score, True)
+    key = score
+    if by.groups:
+        score = sigmoid(score)
+        key = p.choose(live, p.maximum(score + p.load_float(by.bias, expert, live), -_LARGEST), _ABSENT)
+    p.share_float(unranked + 4 * expert, key, True)
     p.sync_block()
-    rank = _rank(score, expert, unranked, routes.total)
+    if by.used_groups < by.groups:
+        is_used = _is_in_used_group(key, expert, live, by, p.quotient(routes.total, by.groups), unranked)
+        key = p.choose(is_used | (expert >= routes.total), key, -_LARGEST)
+        p.share_float(unranked + 4 * expert, key, True)
+        p.sync_block()
+    rank = _rank(key, expert, unranked, routes.total)
     p.share_float(ranked + 4 * rank, score, live)
     p.sync_block()
 
     peak, mass, first = p.shared_float(ranked), ZERO, 0
     while first < summed:
         other, first = first + (expert & 31), first + 32
-        mass = mass + p.choose(other < summed, p.exp2(p.mul(p.shared_float(ranked + 4 * other) - peak, LOG2_E)), ZERO)
-    weight = p.mul(p.exp2(p.mul(score - peak, LOG2_E)), p.reciprocal(warp_sum(mass)))
+        its = p.shared_float(ranked + 4 * other)
+        mass = mass + p.choose(other < summed, its if by.groups else p.exp2(p.mul(its - peak, LOG2_E)), ZERO)
+    weight = score if by.groups else p.exp2(p.mul(score - peak, LOG2_E))
+    if summed:
+        weight = p.mul(weight, p.reciprocal(warp_sum(mass) + _LEAST_MASS))
     weight = p.mul(weight, p.choose(has_scales, p.load_float(scales, expert, live & (has_scales != 0)), ONE))
 
     pair, is_chosen = row * routes.used + rank, rank < routes.used
@@ -132,10 +173,19 @@ class Activation(NamedTuple):
     limit: float
     lift: float  # added to `up` after clamping
     is_gelu: int
+    has_gate: int
+    gate_cap: float  # 0 without caps
+    up_cap: float
 
 
 @device_function
 def _activated(gate: Any, up: Any, how: Any) -> Any:
+    """Without a gate, `gate` has the up projection."""
+    if not how.has_gate:
+        return relu2(gate)
+    if how.gate_cap > ZERO:
+        capped = p.mul(p.mul(tanh(p.divide(gate, how.gate_cap)), how.gate_cap), sigmoid(gate))
+        return p.mul(capped, p.mul(tanh(p.divide(up, how.up_cap)), how.up_cap))
     gate, up = p.minimum(gate, how.limit), p.minimum(p.maximum(up, -how.limit), how.limit) + how.lift
     return p.mul(gelu(gate) if how.is_gelu else p.mul(gate, sigmoid(p.mul(gate, how.alpha))), up)
 
@@ -204,13 +254,17 @@ class MoeLayer:
         if op.out.width % TILE_ROWS:
             raise ValueError(f"on a GPU an expert must have a multiple of {TILE_ROWS} outputs, not {op.out.width}")
         self._op, self._storage, self._real_rows, self._out = op, storage, real_rows, storage.rows(op.out)
-        *self._ups, self._down = (storage.packed(each, experts) for each in (*stacks((op.gate, op.up)), (op.down,)))
+        *self._ups, self._down = (storage.packed(each, experts) for each in (*stacks(op.ups), (op.down,)))
         self._biases = Biases()
         if op.biases:
             gate, up, down = map(storage.vector, op.biases)
             self._biases = Biases(gate, up, down, 1)
         is_gelu = int(op.activation == "gelu_tanh")
-        self._activation = Activation(op.alpha, op.limit or math.inf, float(bool(op.limit)), is_gelu)
+        self._activation = Activation(
+            op.alpha, op.limit or math.inf, float(bool(op.limit)), is_gelu, int(bool(op.gate)), *op.caps or (0, 0)
+        )
+        by = op.routing
+        self._sigmoids = Sigmoids(storage.vector(by.bias), by.groups, by.used_groups) if by else Sigmoids()
         self._scales = None if op.scales is None else storage.vector(op.scales)
         self.input_forms = {input_form(part.type) for part in self._ups}
 
@@ -250,9 +304,11 @@ class MoeLayer:
         )
         tables = scratch["group counts"], scratch["group tiles"], scratch["group members"]
         groups = Groups(*tables, self._room, len(op.held), tile_pairs_for(pairs, experts))
-        threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else experts
+        threads, summed = -(-experts // 32) * 32, op.used if op.renormalises else 0 if op.routing else experts
         weighing: dict[str, Any] = {"summed": summed, "scales": self._scales, "has_scales": int(op.scales is not None)}
-        route.launch((count,), threads, 8 * threads, scores=scores, routes=routes, groups=groups, **weighing)
+        route.launch(
+            (count,), threads, 8 * threads, scores=scores, by=self._sigmoids, routes=routes, groups=groups, **weighing
+        )
 
         for index, part in enumerate(self._ups):
             x, out = inputs[input_form(part.type)], products[index * width :]

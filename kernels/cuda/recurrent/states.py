@@ -3,17 +3,20 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from warmslot.kernels.cuda.attention.pool import Pool
 from warmslot.kernels.cuda.matmul.activations import Source
-from warmslot.kernels.cuda.recurrent.delta_net import Advance, Recurrence, RecurrentMemory
+from warmslot.kernels.cuda.recurrent.convolution import Slots
+from warmslot.kernels.cuda.recurrent.linear_attention import Advance, Recurrence, RecurrentMemory
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime.storage import Storage
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.ops import DeltaNet
-from warmslot.kernels.states import BaseStates
+from warmslot.kernels.ops import LinearAttention
+from warmslot.kernels.states.base import BaseStates
+from warmslot.kernels.states.history import PLACE_FIELDS, History, row_places
 
 
 class States(BaseStates[Pool]):
@@ -24,17 +27,27 @@ class States(BaseStates[Pool]):
     ) -> None:
         self._memory = RecurrentMemory(kv, limits, allocate)
         super().__init__(kv, limits, limits.states, lambda shape, pages: Pool(shape, pages, allocate), owner)
+        rows = allocate(limits.states, kv.history.capacity(limits), kv.history.width, dtype=torch.float32)
+        self.history = History(kv.history, limits, rows)
+        self._places = allocate(kv.history.tokens and 1 + limits.batch_tokens, PLACE_FIELDS, dtype=torch.int32)
         self._layers: list[Recurrence] = []
         self._written_at: dict[int, device.Event] = {}
 
-    def add_layer(self, op: DeltaNet, storage: Storage) -> Recurrence:
+    def add_layer(self, op: LinearAttention, storage: Storage) -> Recurrence:
         self._layers.append(Recurrence(op, storage, self._memory))
         return self._layers[-1]
+
+    def slots(self, column: int) -> Slots:
+        history = self.history
+        return Slots(self._places, history.rows.flatten()[column:], history.shape.width, history.capacity)
 
     def begin_step(self, batch: Sequence[SequenceChunk]) -> None:
         if self._kv.has_state:
             for chunk in batch:
-                self.check(chunk.state, len(chunk.checks) if self._layers else 0)
+                self.check(chunk.state, len(chunk.checks) if self._layers or self.history.capacity else 0)
+        if self.history.capacity:
+            places = row_places(batch)
+            device.upload(self._places, np.insert(places, 0, len(places), axis=0))
         if self._layers:
             self._memory.load([self._advance(chunk) for chunk in batch])
         for ring in self.rings:
@@ -49,7 +62,7 @@ class States(BaseStates[Pool]):
         self._written_at.update(dict.fromkeys(states, end))
 
     def copy(self, source: int, target: int, position: int) -> None:
-        self._share_rings(source, target, position)
+        self._copy_rows(source, target, position)
         self._copy_recurrent(source, target, position)
         self.note_writes([target], device.Event())
 
@@ -63,7 +76,11 @@ class States(BaseStates[Pool]):
             device.Event().wait()
         elif event := self._written_at.get(state):
             event.wait()
-        return b"".join([device.read_on_side_stream(floats).data, *self._read_rings(state, position)])
+        history = self.history.blob(state, position, device.read_on_side_stream(self.history.rows[state]))
+        return b"".join([device.read_on_side_stream(floats).data, history, *self._read_rings(state, position)])
+
+    def _write_history(self, state: int, rows: NDArray[np.float32]) -> None:
+        device.upload(self.history.rows[state], rows)
 
     def _write_recurrent(self, state: int, data: NDArray[np.uint8]) -> None:
         device.upload(self._memory.states[state], data.view(np.float32))

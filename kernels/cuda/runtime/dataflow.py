@@ -7,12 +7,14 @@ from warmslot.kernels.cuda.matmul.activations import F32
 from warmslot.kernels.cuda.matmul.packing import input_form, packed_type
 from warmslot.kernels.ops import Buffer, Op
 
+_KEEPING_COLUMNS = ops.CopyColumns | ops.PickColumns | ops.ClipLength | ops.AttendToParts | ops.Convolve
+
 
 def _inputs(op: Op) -> list[Buffer]:
     named = [value for name, value in vars(op).items() if isinstance(value, Buffer) and name != "out"]
     if isinstance(op, ops.Matmul | ops.SigmoidGate | ops.Experts | ops.SumRanks):
         return [*named, op.out] if op.residual else named
-    return [*named, op.out] if isinstance(op, ops.Add | ops.CopyColumns | ops.Broadcast) else named
+    return [*named, op.out] if isinstance(op, _KEEPING_COLUMNS | ops.Add | ops.Broadcast) else named
 
 
 def _readers(buffer: Buffer, later: Sequence[Op]) -> Iterator[Op]:
@@ -31,7 +33,9 @@ def form_wanted(buffer: Buffer, later: Sequence[Op]) -> int:
         if isinstance(op, ops.Matmul) and op.out is not buffer:
             weights = op.weights
         elif isinstance(op, ops.Experts) and not op.on_host and buffer not in (op.scores, op.out):
-            weights = op.gate, op.up
+            weights = op.ups
+        elif isinstance(op, ops.MatmulByHead):
+            weights = (op.weight,)
         else:
             return F32
         forms |= {input_form(packed_type(weight)) for weight in weights}
@@ -48,9 +52,14 @@ def next_takes_source(product: Buffer, later: Sequence[Op]) -> bool:
             return x is product
         case ops.SoftCap(x=x, out=out) if out is x:
             return x is product
-        case ops.ActAndMul(x=x) | ops.SelectSampled(x=x) | ops.DeltaNet(x=x) | ops.Experts(scores=x, on_host=False):
+        case (
+            ops.ActAndMul(x=x)
+            | ops.SelectSampled(x=x)
+            | ops.LinearAttention(x=x)
+            | ops.Experts(scores=x, on_host=False)
+        ):
             takes = x is product
-        case ops.Gelu(x=x):
+        case ops.Activate(x=x) | ops.TanhGates(gates=x):
             takes = x is product
         case ops.SigmoidGate(x=x, gate=gate):
             takes = product in (x, gate)

@@ -105,13 +105,6 @@ def download(source: torch.Tensor) -> torch.Tensor:
     return pinned(*source.shape, dtype=source.dtype).copy_(source, non_blocking=True)
 
 
-def to_host(*sources: torch.Tensor) -> list[NDArray[Any]]:
-    """Copies the tensors to the host, and waits once for all the work queued so far."""
-    copies = list(map(download, sources))
-    Event().wait()
-    return [copy.numpy() for copy in copies]
-
-
 def read_on_side_stream(source: torch.Tensor) -> NDArray[Any]:
     """Copies to the host without waiting for the main stream, so nothing queued there may write the source."""
     with side_stream():

@@ -10,7 +10,7 @@ import torch
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.paging import PAGE_TOKENS, pages_for
-from warmslot.kernels.rings import Ring
+from warmslot.kernels.states.rings import Ring
 
 SPLIT_TOKENS = 256
 """Attention's KV is split at each multiple of this position, and the splits' results are merged in order."""

@@ -11,7 +11,7 @@ from warmslot.kernels.cuda.matmul.packing import Packed, Stack, pack, packed_cod
 from warmslot.kernels.cuda.runtime.device import Allocate
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.layouts import BLOCK, WeightType
-from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, Op, Vector
+from warmslot.kernels.ops import Buffer, ClusteredLogits, Embed, Experts, HiddenStates, Matmul, MatmulByHead, Op, Vector
 from warmslot.kernels.progress import Progress
 from warmslot.kernels.weights import Weight
 
@@ -33,8 +33,8 @@ def stacks_of(op_list: Sequence[Op]) -> Iterator[Stack]:
             case Matmul():
                 yield from stacks(op.weights)
             case Experts(on_host=False):
-                yield from [*stacks((op.gate, op.up)), (op.down,)]
-            case ClusteredLogits():
+                yield from [*stacks(op.ups), (op.down,)]
+            case ClusteredLogits() | MatmulByHead():
                 yield (op.weight,)
             case HiddenStates():
                 yield from stacks_of(op.ops)
@@ -78,8 +78,9 @@ class Storage:
             self._vectors.append((packed_codebook(weight.codebook), tensor))
         return self._codebooks.get(weight.type)
 
-    def vector(self, values: Vector) -> torch.Tensor:
-        self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=torch.float32)))
+    def vector(self, values: Vector | NDArray[np.int32]) -> torch.Tensor:
+        dtype = torch.int32 if values.dtype == np.int32 else torch.float32
+        self._vectors.append((values, tensor := self._allocate(_padded(len(values)), dtype=dtype)))
         return tensor
 
     def table(self, words: int, read: Callable[[], NDArray[np.int32]]) -> torch.Tensor:

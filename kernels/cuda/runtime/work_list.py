@@ -47,6 +47,15 @@ def _chunk(work: Any, index: Any) -> Any:
 
 
 @device_function
+def table_of_row(work: Any, row: Any) -> Any:
+    """Returns where the page table of a row's sequence starts. The row must be no padding."""
+    at = FIRST_CHUNK
+    while p.load_int(work, at) + p.load_int(work, at + 2) <= row:
+        at += CHUNK_FIELDS
+    return p.load_int(work, at + 3)
+
+
+@device_function
 def _store_row(rows: Any, row: Any, token: Any, position: Any, page: Any, last_partial: Any, live: Any) -> None:
     p.store_2_words(rows, row * ROW_FIELDS, (token, position), live)
     p.store_2_words(rows, row * ROW_FIELDS + 2, (page, last_partial), live)

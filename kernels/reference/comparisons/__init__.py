@@ -1,6 +1,7 @@
 """Compares a backend's kernels with their references, in named checks that raise and need no test framework."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -12,14 +13,17 @@ from warmslot.kernels.reference.comparisons import (
     act_order,
     adapters,
     assistant,
+    attention_kinds,
     decoder,
     drafts,
     encoders,
+    history,
     kv_quant,
     mixed_kv,
     moe,
     operations,
     overlap,
+    parts,
     states,
     two_way,
     wide_rows,
@@ -38,6 +42,7 @@ _KINDS: tuple[WeightType, ...] = get_args(WeightType)
 _MIXED_STEPS = (1, 63, 255, 300), (1, 1, 1, 1), (17, 1, 1, 211), (1, 2, 270, 1), (1, 1, 1, 1)
 _LONG_STEPS = (2000, 1), (1500, 70), (40, 1), (1, 1)
 _ALONE, _TOGETHER = [600, 1, 1], [(1, 1), (7, 3), (33, 1), (300, 70)]
+_CHUNKS = 1, 2, 61, 1, 200, 1, 1, 17, 300, 1
 _DRAFT_ROUNDS = (2, 5), (0, 4), (1, 3), (7, 0), (0, 0)
 _TINY_NET, _SMALL_NET = RecurrentShape(1, 1, 16, 1, 16, 2), RecurrentShape(2, 2, 48, 6, 32, 4)
 
@@ -82,8 +87,11 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
         matrices = op.weights if isinstance(op, ops.Matmul) else (op.down,) if isinstance(op, ops.Experts) else ()
         if any(weight.read_order for weight in matrices):
             features.add("act order")
-        if isinstance(op, ops.Attention) and op.out.width > 256 * op.heads:
-            features.add("wide heads")
+        if isinstance(op, ops.Attention):
+            kinds = {"wide heads": op.out.width > 256 * op.heads, "sparse": op.is_sparse, "relative": op.relative}
+            features.update(name for name, has in kinds.items() if has)
+        if isinstance(op, ops.Experts) and op.routing:
+            features.add("sigmoid routing")
         if isinstance(op, ops.Matmul) and op.adapters:
             features.add("adapters")
         match op:
@@ -98,8 +106,18 @@ def features_of(op_list: Sequence[ops.Op]) -> set[str]:
             case ops.ClusteredLogits():
                 features |= {"clusters", op.weight.type}
             case ops.Experts(on_host=False):
-                features.update(f"experts in {weight.type}" for weight in (op.gate, op.up, op.down))
-            case ops.DeltaNet() | ops.Attention(sliding=True):
+                features.update(f"experts in {weight.type}" for weight in (*op.ups, op.down))
+            case ops.MatmulByHead():
+                features |= {"latent", f"heads in {op.weight.type}"}
+            case (
+                ops.CompareParts() | ops.AttendToParts() | ops.PickColumns() | ops.Activate(activation="silu" | "relu2")
+            ):
+                features.add("streams")
+            case ops.Convolve():
+                features.add("history")
+            case ops.LinearAttention(norm=None) | ops.LinearAttention(has_sigmoid_gate=True):
+                features |= {"states", "mamba and sigmoid gates"}
+            case ops.LinearAttention() | ops.Attention(sliding=True):
                 features.add("states")
             case ops.Add() | ops.Scale() | ops.SoftCap() | ops.ActAndMul(activation="gelu_tanh"):
                 features.add("general")
@@ -237,14 +255,75 @@ def _states(size: Size) -> Iterator[tuple]:
         yield "states", states.moving_states, Heads(2, 1, 16, 5, sliding=True), _TINY_NET, [66]
         return
     steps = (1, 2, 70), (1, 1, 1), (9, 0, 2), (1, 1, 1)
-    yield "delta net", states.delta_net, _SMALL_NET, steps
+    yield "delta net", states.linear_attention, _SMALL_NET, steps
     if size == "full":
-        yield "delta net of 48 heads of 128", states.delta_net, RecurrentShape(1, 16, 128, 48, 128, 4), steps
+        yield "delta net of 48 heads of 128", states.linear_attention, RecurrentShape(1, 16, 128, 48, 128, 4), steps
     ring = Heads(8, 1, 64, 128, sliding=True, has_sinks=True)
     yield f"attention, {ring}", operations.attention, ring, _MIXED_STEPS * 2
     yield "moving states", states.moving_states, ring, _SMALL_NET, [0, 1, 127, 128, 191, 192, 1000]
     shape = Shape("f16", ring, 128, 160, 4, _SMALL_NET, Mixture(("f16", "f16", "f16"), 8, 2, 128, 96))
     yield "exactness in any batch, with states and experts", decoder.is_exact, shape, _ALONE, _TOGETHER
+
+
+def _mamba(size: Size) -> Iterator[tuple]:
+    steps = [(3,), (1,)] if size == "tiny" else [(1, 2, 70), (1, 1, 1), (9, 0, 2), (1, 1, 1)]
+    net = _TINY_NET if size == "tiny" else _SMALL_NET
+    yield "Mamba-2", states.linear_attention, (mamba := replace(net, is_mamba=True)), steps
+    yield "delta net with a sigmoid gate", states.linear_attention, net, steps, True
+    if size != "tiny":
+        shape = Shape("f16", Heads(4, 2, 64), 128, 160, 3, mamba)
+        yield "exactness in any batch, with Mamba-2", decoder.is_exact, shape, _ALONE, _TOGETHER
+        yield "drafts, with Mamba-2", drafts.leave_no_trace, shape, 250, _DRAFT_ROUNDS
+    if size == "full":
+        yield "Mamba-2 of 64 heads of 64", states.linear_attention, RecurrentShape(1, 8, 128, 64, 64, 4, True), steps
+
+
+def _streams(size: Size) -> Iterator[tuple]:
+    yield "gates, norms and means of residual streams", parts.streams, 32 if size == "tiny" else 2592
+
+
+def _history(size: Size) -> Iterator[tuple]:
+    width, steps = (32, [(1, 2), (7, 1)]) if size == "tiny" else (1056, [(1, 2, 70), (1, 1, 1), (9, 5, 2), (1, 1, 1)])
+    yield "convolutions and n-grams", history.looking_back, width, steps
+
+
+def _by_head(kind: WeightType, size: Size) -> Iterator[tuple]:
+    if size != "tiny":
+        yield f"matmul by head, {kind}", parts.matmul_by_head, kind, 5, 96, _in_whole_blocks(kind, 160), [1, 13, 150]
+
+
+def _latent(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "latent attention", attention_kinds.latent, 2, 32, 16, [2, 1]
+        yield "matmul by head", parts.matmul_by_head, "q4_0", 2, 32, 32, [1, 2]
+    else:
+        yield "latent attention", attention_kinds.latent, 20, 512, 64, _CHUNKS
+
+
+def _sparse(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "sparse attention", attention_kinds.sparse, Heads(1, 1, 16), 1, [12, 1]
+        return
+    for each in MIXED_FORMATS:
+        yield f"sparse attention over {each}", attention_kinds.sparse, Heads(6, 2, 256), 5, _CHUNKS, each
+
+
+def _relative(size: Size) -> Iterator[tuple]:
+    if size == "tiny":
+        yield "relative attention", attention_kinds.relative, Heads(2, 1, 16), 2, [3, 1]
+        return
+    for heads, each in (
+        (Heads(6, 2, 128, 100, sliding=True), KvFormat()),
+        *((Heads(4, 2, 128), f) for f in MIXED_FORMATS),
+    ):
+        yield f"relative attention, {heads}, over {each}", attention_kinds.relative, heads, 301, _CHUNKS, each
+
+
+def _sigmoid_routing(size: Size) -> Iterator[tuple]:
+    experts, used, counts = (4, 1, [1]) if size == "tiny" else (72, 6, [1, 13, 150])
+    plain = Mixture(("f16", "f16", "f16"), experts, used, 32, 32, groups=1)
+    for shape in plain._replace(is_capped=True), plain._replace(groups=experts // 9 or 2, is_gated=False):
+        yield str(shape), moe.experts, shape, counts
 
 
 def _two_way(size: Size) -> Iterator[tuple]:
@@ -324,8 +403,16 @@ FEATURES: dict[str, Callable[[Size], Iterator[tuple]]] = {
     "mixed kv": _mixed_kv,
     **{kind: partial(_weights, kind) for kind in _KINDS},
     **{f"experts in {kind}": partial(_experts, kind) for kind in _KINDS},
+    **{f"heads in {kind}": partial(_by_head, kind) for kind in _KINDS},
+    "sigmoid routing": _sigmoid_routing,
     "act order": _act_order,
     "states": _states,
+    "mamba and sigmoid gates": _mamba,
+    "streams": _streams,
+    "history": _history,
+    "latent": _latent,
+    "sparse": _sparse,
+    "relative": _relative,
     "drafts": _drafts,
     "two-way attention": _two_way,
     "adapters": _adapters,

@@ -138,7 +138,7 @@ def _in_floats(op: Op) -> Op:
         return replace(floats, read=cache(floats.read))
 
     if isinstance(op, ops.Experts) and not op.on_host:
-        return replace(op, gate=widened(op.gate), up=widened(op.up), down=widened(op.down))
-    if isinstance(op, ops.ClusteredLogits):
+        return replace(op, gate=op.gate and widened(op.gate), up=widened(op.up), down=widened(op.down))
+    if isinstance(op, ops.ClusteredLogits | ops.MatmulByHead):
         return replace(op, weight=widened(op.weight))
     return replace(op, weights=tuple(map(widened, op.weights))) if isinstance(op, ops.Matmul) else op

@@ -18,7 +18,7 @@ from warmslot.kernels.paging import pages_for
 from warmslot.kernels.reference.comparisons.backend import Backend, floats, random_weight, require_equal
 from warmslot.kernels.reference.comparisons.moe import Mixture, experts_op
 from warmslot.kernels.reference.comparisons.operations import Heads, read_pages
-from warmslot.kernels.reference.comparisons.states import delta_net_op
+from warmslot.kernels.reference.comparisons.states import linear_attention_op
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams, Step
 
 VOCAB_SIZE = 77
@@ -63,7 +63,7 @@ def decoder_ops(shape: Shape) -> tuple[list[Op], KvShape, Buffer]:
         return mixed
 
     def recur(x: Buffer, layer: int) -> Buffer:
-        op = delta_net_op(rng, recurrent, layer)
+        op = linear_attention_op(rng, recurrent, layer)
         op_list.append(replace(op, x=project(x, op.x.width)))
         return op.out
 

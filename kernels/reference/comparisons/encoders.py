@@ -23,7 +23,7 @@ def rows(backend: Backend, width: int) -> None:
     op_list = [
         ops.LookUp(floats(rng, 5, width), 1, looked_up),
         ops.LayerNorm(x, floats(rng, width), floats(rng, width), 1e-12, normed),
-        ops.Gelu(x, activated),
+        ops.Activate(x, "gelu", activated),
     ]
     chunk = SequenceChunk([0] * 4, 0, [0], coordinates=np.array([[0, 4, 0], [1, 0, 0], [2, 3, 0], [3, 3, 0]], np.int32))
     values = floats(rng, 4, width, mean=2) * np.array([[1e-3], [-1], [3], [200]], np.float32)

@@ -25,11 +25,16 @@ class Mixture(NamedTuple):
     on_host: bool = False
     has_act_order: bool = False
     is_gelu: bool = False  # such experts also have scales and no residual, as in Gemma 4
+    groups: int = 0  # if any, the routing is by sigmoids, and half of the groups are used
+    is_capped: bool = False
+    is_gated: bool = True  # if not, the activation is ReLU²
 
     def __str__(self) -> str:
         kinds = " and ".join(dict.fromkeys(self.kinds))
         name = f"{self.used} of {self.experts} experts of {self.hidden_size} x {self.ffn_size} in {kinds}"
         name += ", in act-order" * self.has_act_order
+        name += f", in {self.groups} groups" * bool(self.groups) + ", capped" * self.is_capped
+        name += ", without a gate" * (not self.is_gated)
         return name + ", clamped" * self.is_clamped + ", with GELU" * self.is_gelu + ", on the host" * self.on_host
 
 
@@ -42,6 +47,13 @@ def experts_op(rng: np.random.Generator, shape: Mixture, x: Buffer, scores: Buff
     op = ops.Experts(x, scores, shape.used, gate, up, down, out, renormalises=shape.renormalises, on_host=shape.on_host)
     if shape.is_gelu:
         op = replace(op, activation="gelu_tanh", scales=floats(rng, shape.experts, deviation=0.5), residual=False)
+    if shape.groups:
+        routing = ops.SigmoidRouting(floats(rng, shape.experts, deviation=0.1), shape.groups, -(-shape.groups // 2))
+        op = replace(op, routing=routing, scales=np.full(shape.experts, 1.5, np.float32))
+    if shape.is_capped:
+        op = replace(op, caps=(1.0, 2.0))
+    if not shape.is_gated:
+        op = replace(op, gate=None, activation="relu2")
     return replace(op, biases=biases, limit=1.5, alpha=1.702) if shape.is_clamped else op
 
 

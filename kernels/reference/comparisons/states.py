@@ -14,10 +14,10 @@ from warmslot.kernels.reference.comparisons.backend import Backend, floats, requ
 from warmslot.kernels.reference.comparisons.operations import F16_TOLERANCE, Heads, attention_ops, random_state
 
 
-def delta_net_op(rng: np.random.Generator, shape: RecurrentShape, layer: int) -> ops.DeltaNet:
+def linear_attention_op(rng: np.random.Generator, shape: RecurrentShape, layer: int) -> ops.LinearAttention:
     """Returns a layer in which some heads forget at once, and some hardly at all."""
     heads, width = shape.value_heads, shape.value_heads * shape.value_size
-    return ops.DeltaNet(
+    op = ops.LinearAttention(
         Buffer(shape.input_floats),
         layer,
         floats(rng, shape.taps, shape.channels, deviation=0.5),
@@ -28,15 +28,21 @@ def delta_net_op(rng: np.random.Generator, shape: RecurrentShape, layer: int) ->
         tuple(rng.permutation(np.arange(heads) % shape.key_heads).tolist()),
         Buffer(width),
     )
+    if shape.is_mamba:
+        return replace(op, norm=None, bias=floats(rng, shape.channels, deviation=0.25), skip=floats(rng, heads))
+    return op
 
 
-def delta_net(backend: Backend, shape: RecurrentShape, steps: Sequence[Sequence[int]]) -> None:
+def linear_attention(
+    backend: Backend, shape: RecurrentShape, steps: Sequence[Sequence[int]], has_sigmoid_gate: bool = False
+) -> None:
     """Checks the last layer. Each step adds the given numbers of tokens to the sequences, whose states start as NaN.
 
     State 0 belongs to no sequence, so no row that pads a batch may change it.
     """
     rng, kv = np.random.default_rng(0), KvShape.uniform(1, 1, 16, recurrent=shape)
-    op, lengths = delta_net_op(rng, shape, shape.layers - 1), [0] * len(steps[0])
+    op = replace(linear_attention_op(rng, shape, shape.layers - 1), has_sigmoid_gate=has_sigmoid_gate)
+    lengths = [0] * len(steps[0])
     context, idle = max(map(sum, zip(*steps, strict=True))), random_state(rng, kv, 9)
     limits = EngineLimits(max(map(sum, steps)) + 1, len(lengths) + 1, context, 1, len(lengths) + 1)
     with backend.references([op], limits, kv) as pair:
@@ -60,7 +66,7 @@ def moving_states(backend: Backend, heads: Heads, shape: RecurrentShape, positio
     """A state that was written and copied reads back bit for bit, and goes on as the reference's does."""
     rng = np.random.default_rng(0)
     op_list, kv, qkv, out = attention_ops(rng, heads)
-    kv, op = replace(kv, recurrent=shape), delta_net_op(rng, shape, 0)
+    kv, op = replace(kv, recurrent=shape), linear_attention_op(rng, shape, 0)
     context = max(positions) + 2
     with backend.references([*op_list, op], EngineLimits(2, 1, context, 1, 3), kv) as pair:
         for position in positions:

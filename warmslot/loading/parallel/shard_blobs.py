@@ -10,7 +10,7 @@ from warmslot.kernels.interface import KvBlob
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.split import state_sections
 from warmslot.loading.parallel.shards import Runs, own_channels, own_heads
-from warmslot.models.spec import DeltaNetSpec, ModelSpec
+from warmslot.models.spec import LinearAttentionSpec, ModelSpec
 
 
 class _Rows(NamedTuple):
@@ -42,22 +42,27 @@ def _as_rows(blob: KvBlob, row_bytes: int) -> NDArray[np.uint8]:
     return np.frombuffer(blob, np.uint8).reshape(-1, row_bytes)
 
 
-def _token_rows(kv: KvShape, ranks: int) -> _Rows:
+def _alike_on_all(row_bytes: int, ranks: int) -> _Rows:
+    """The last rank's bytes count, since only its history has the tokens."""
+    return _Rows(row_bytes, [[range(row_bytes)]] * ranks)
+
+
+def _token_rows(kv: KvShape, shard: KvShape, ranks: int) -> _Rows:
     by_rank, first = [Runs() for _ in range(ranks)], 0
-    for group in kv.groups:
-        for size in group.row_bytes * group.layers:
+    for layer, (own, of_shard) in enumerate(zip(kv.paged, shard.paged, strict=True)):
+        for size in kv.group_of(layer).row_bytes:
             for rank, runs in enumerate(by_rank):
-                heads = own_heads(group.kv_heads, rank, ranks)
+                heads = range(own.kv_heads) if own == of_shard else own_heads(own.kv_heads, rank, ranks)
                 runs.append(range(first + heads.start * size, first + heads.stop * size))
-            first += group.kv_heads * size
+            first += own.kv_heads * size
     return _Rows(first, by_rank)
 
 
-def _recurrent_rows(spec: ModelSpec, ranks: int) -> _Rows:
+def _recurrent_rows(spec: ModelSpec, shard: KvShape, ranks: int) -> _Rows:
     """A row is the state of one layer."""
-    layer = next((each.mixer for each in spec.layers if isinstance(each.mixer, DeltaNetSpec)), None)
-    if not layer:
-        return _Rows(0, [[]] * ranks)
+    layer = next((each.mixer for each in spec.layers if isinstance(each.mixer, LinearAttentionSpec)), None)
+    if not layer or layer.value_heads == shard.recurrent.value_heads:
+        return _alike_on_all(shard.recurrent_bytes, ranks)
     channels, head_floats = layer.shape().channels, layer.key_size * layer.value_size
 
     def runs_of(rank: int) -> Runs:
@@ -72,9 +77,13 @@ def _recurrent_rows(spec: ModelSpec, ranks: int) -> _Rows:
 class ShardBlobs:
     def __init__(self, spec: ModelSpec, whole: KvShape, shards: Sequence[KvShape]) -> None:
         self._whole, self._shards, ranks = whole, shards, len(shards)
-        self.tokens = _token_rows(whole, ranks)
-        rings = (_token_rows(ring.pages, ranks) for ring in (whole.window_ring, whole.tail_ring))
-        self._sections = _recurrent_rows(spec, ranks), *rings
+        self.tokens = _token_rows(whole, shard := shards[0], ranks)
+        self._sections = (
+            _recurrent_rows(spec, shard, ranks),
+            _alike_on_all(whole.history.blob_bytes, ranks),
+            _token_rows(whole.window_ring.pages, shard.window_ring.pages, ranks),
+            _token_rows(whole.tail_ring.pages, shard.tail_ring.pages, ranks),
+        )
 
     def split_state(self, blob: KvBlob, position: int) -> list[bytes]:
         sections = map(_Rows.split, self._sections, state_sections(self._whole, blob, position))

@@ -1,6 +1,7 @@
 """Deals a model's heads, FFN columns and experts out to the ranks of tensor parallelism.
 
-Norms, routers and shared experts are small, so every rank has them whole.
+Norms, routers, indexers and shared experts are small, so every rank has them whole. So it has the mixers whose heads
+depend on each other: Mamba's with fewer groups than ranks, and those with convolutions around their attention.
 """
 
 from collections.abc import Sequence
@@ -14,12 +15,12 @@ from numpy.typing import NDArray
 from warmslot.errors import StartupError
 from warmslot.kernels.layouts import BLOCK
 from warmslot.kernels.ranks.spans import experts_of
-from warmslot.models.architecture import layer_of
+from warmslot.models.architecture import block_of
 from warmslot.models.derived_weights import part_of
 from warmslot.models.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     LayerSpec,
+    LinearAttentionSpec,
     MlpSpec,
     ModelWeights,
     MoeSpec,
@@ -36,12 +37,15 @@ def shard_of(weights: ModelWeights, rank: int, ranks: int, is_on_gpu: bool) -> M
     An assistant is dealt out too, since it reads the model's KV. Any other drafter lies whole on the last rank.
     """
     dealer = _Dealer(weights, shard := Shard(rank, ranks, weights.matrices, is_on_gpu))
-    spec = replace(weights.spec, layers=tuple(map(dealer.deal, range(len(weights.spec.layers)))))
+    dealt = {block: dealer.deal(block, layer) for block, layer in weights.spec.blocks.items()}
+    spec = replace(
+        weights.spec, layers=tuple(dealt[weights.spec.block_of(at)] for at in range(len(weights.spec.layers)))
+    )
     drafter = weights.drafter if shard.is_last else None
     if weights.drafter and (assistant := weights.drafter.spec.assistant):
         drafter = shard_of(weights.drafter, rank, ranks, is_on_gpu)
         drafter = replace(drafter, spec=replace(drafter.spec, assistant=replace(assistant, target=spec)))
-    matrices = {name: each for name, each in dealer.matrices.items() if shard.is_last or layer_of(name) is not None}
+    matrices = {name: each for name, each in dealer.matrices.items() if shard.is_last or block_of(name) is not None}
     adapters = tuple(each._replace(changes=own) for each, own in zip(weights.adapters, dealer.changes, strict=True))
     return replace(
         weights, spec=spec, matrices=matrices, vectors=dealer.vectors, drafter=drafter, adapters=adapters, shard=shard
@@ -54,14 +58,14 @@ def own_heads(count: int, rank: int, ranks: int) -> range:
     return range(first, first + max(1, count // ranks))
 
 
-def own_key_heads(layer: DeltaNetSpec, rank: int, ranks: int) -> Sequence[int]:
+def own_key_heads(layer: LinearAttentionSpec, rank: int, ranks: int) -> Sequence[int]:
     """Lists the key heads that a rank's value heads read, in the order in which those first do."""
     if layer.is_tiled:
         return [head % layer.key_heads for head in own_heads(layer.value_heads, rank, ranks)[: layer.key_heads]]
     return own_heads(layer.key_heads, rank, ranks)
 
 
-def own_channels(layer: DeltaNetSpec, rank: int, ranks: int) -> Runs:
+def own_channels(layer: LinearAttentionSpec, rank: int, ranks: int) -> Runs:
     """Returns a rank's channels of the convolution: its queries, its keys and its values."""
     keys, width = own_key_heads(layer, rank, ranks), layer.key_heads * layer.key_size
     values = _columns(own_heads(layer.value_heads, rank, ranks), layer.value_size, 2 * width)
@@ -91,29 +95,39 @@ class _Dealer:
         self.matrices, self.vectors = dict(weights.matrices), dict(weights.vectors)
         self.changes = [dict(adapter.changes) for adapter in weights.adapters]
 
-    def deal(self, index: int) -> LayerSpec:
-        self._layer, mixer, ffn = index, self._spec.layers[index].mixer, self._spec.layers[index].ffn
+    def deal(self, block: int, layer: LayerSpec) -> LayerSpec:
+        self._layer, mixer, ffn = block, layer.mixer, layer.ffn
         if mixer:
-            mixer = self._attention(mixer) if isinstance(mixer, AttentionSpec) else self._delta_net(mixer)
+            mixer = self._attention(mixer) if isinstance(mixer, AttentionSpec) else self._linear_attention(mixer)
         if ffn:
             ffn = self._mlp(ffn) if isinstance(ffn, MlpSpec) else self._experts(ffn)
-        return LayerSpec(mixer, ffn)
+        return replace(layer, mixer=mixer, ffn=ffn)
 
     def _attention(self, own: AttentionSpec) -> AttentionSpec:
+        if own.relative:
+            return own
         heads, kv_heads = self._heads(own.heads, "attention heads"), self._heads(own.kv_heads, "KV heads", True)
+        if latent := own.latent:
+            self._take_rows(_columns(heads, latent.key_size + own.head_size - latent.rank), "attn_q", "attn_q_b")
+            self._take_rows(_columns(heads, latent.rank), "attn_k_b")
+            self._take_rows(_columns(heads, latent.value_size), "attn_v_b")
+            self._project("attn_output", len(heads) * latent.value_size)
+            return replace(own, heads=len(heads))
         self._take_rows(_columns(heads, own.head_size), "attn_q", "attn_gate")
         self._take_rows(_columns(kv_heads, own.head_size), "attn_k", "attn_v")
         self._take_rows([heads], "attn_sinks")
         self._project("attn_output", len(heads) * own.head_size)
         return replace(own, heads=len(heads), kv_heads=len(kv_heads))
 
-    def _delta_net(self, own: DeltaNetSpec) -> DeltaNetSpec:
+    def _linear_attention(self, own: LinearAttentionSpec) -> LinearAttentionSpec:
+        if own.is_mamba and own.key_heads % self._shard.ranks:
+            return own
         heads = self._heads(own.value_heads, "recurrent value heads")
         if not own.is_tiled:
             self._heads(own.key_heads, "recurrent key heads", True)
         self._take_rows(own_channels(own, *self._place), "attn_qkv", "ssm_conv1d")
-        self._take_rows(_columns(heads, own.value_size), "attn_gate")
-        self._take_rows([heads], "ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt")
+        self._take_rows(_columns(heads, own.value_size), "attn_gate", *["ssm_norm"] * own.is_mamba)
+        self._take_rows([heads], "ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt", "ssm_d")
         self._project("ssm_out", len(heads) * own.value_size)
         return replace(own, key_heads=len(own_key_heads(own, *self._place)), value_heads=len(heads))
 
@@ -131,7 +145,8 @@ class _Dealer:
         self._require(own.count >= self._shard.ranks, f"{own.count} experts")
         held = experts_of(*self._place, own.count)
         for part in "gate", "up", "down":
-            matrix = self.matrices[name := self._name(f"ffn_{part}_exps.weight")]
+            if not (matrix := self.matrices.get(name := self._name(f"ffn_{part}_exps.weight"))):
+                continue
             self.matrices[name] = part_of(matrix, _columns(held, matrix.rows // own.count), experts=own.count)
             if (name := self._name(f"ffn_{part}_exps.bias")) in self.vectors:
                 self.vectors[name] = _taken(self.vectors[name].reshape(own.count, -1), [held])

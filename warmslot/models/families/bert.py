@@ -68,20 +68,21 @@ class Bert(Family):
         tensors.as_one_row("token_types.weight")
         super().split_fused(spec, tensors)
 
-    def after_embeddings(self, g: Graph, stream: Buffer) -> None:
+    def after_embeddings(self, g: Graph, embedded: Buffer) -> Buffer:
         assert g.spec.encoder
         if g.spec.encoder.token_types:
-            g.add(g.by_coordinate("token_types", g.spec.encoder.token_types, _TOKEN_TYPE), to=stream)
+            g.add(g.by_coordinate("token_types", g.spec.encoder.token_types, _TOKEN_TYPE), to=embedded)
         if g.spec.attention[0].rope == NO_ROPE:
-            g.add(g.by_coordinate("position_embd", g.spec.trained_context, _POSITION), to=stream)
-        g.layer_norm("token_embd_norm", stream)
+            g.add(g.by_coordinate("position_embd", g.spec.trained_context, _POSITION), to=embedded)
+        g.layer_norm("token_embd_norm", embedded)
+        return embedded
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
         g.project("attn_output", g.attention(stream), add_to=stream)
         g.layer_norm("attn_output_norm", stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
-        g.plain_mlp(stream, add_to=stream)
+        g.mlp(stream, stream, "gelu")
         g.layer_norm("layer_output_norm", stream)
 
     def after_blocks(self, g: Graph, stream: Buffer) -> Buffer:

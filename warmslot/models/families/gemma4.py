@@ -151,17 +151,28 @@ class Gemma4(Family):
         g.add(g.norm("post_attention_norm", g.project("attn_output", heads)), to=stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
-        result = g.mlp(g.norm("ffn_norm", stream), activation="gelu_tanh")
-        if isinstance(g.layer.ffn, MoeSpec):
-            result = g.norm("post_ffw_norm_1", result, g.buffer("both", stream))
+        def dense() -> Buffer:
+            return g.mlp(g.norm("ffn_norm", stream), activation="gelu_tanh")
+
+        if not isinstance(g.layer.ffn, MoeSpec):
+            result = dense()
+        else:
+            result = g.buffer("both", stream)
             x = g.norm("pre_ffw_norm_2", stream, g.buffer("for experts", stream))
-            routed_by = g.norm("ffn_gate_inp_norm", stream, gain=1 / math.sqrt(stream.width))
-            mixed = g.experts(x, routed_by=routed_by, activation="gelu_tanh", has_scales=True)
+            gain = 1 / math.sqrt(stream.width)
+            routed_by = g.norm("ffn_gate_inp_norm", stream, g.buffer("for routing", stream), gain=gain)
+            mixed = g.experts(
+                x,
+                routed_by=routed_by,
+                activation="gelu_tanh",
+                has_scales=True,
+                before=lambda: g.norm("post_ffw_norm_1", dense(), result),
+            )
             g.add(g.norm("post_ffw_norm_2", mixed), to=result)
         g.add(g.norm("post_ffw_norm", result), to=stream)
         if g.spec.layer_input_size:
             g.add(g.norm("post_norm", g.project("proj", g.gated_input("inp_gate", stream, "gelu_tanh"))), to=stream)
-        scale = g.vector("layer_output_scale.weight", 1)  # it is empty in a graph without weights
+        scale = g.vector("layer_output_scale.weight", 1)
         g.scale(stream, float(scale.prod()))
 
 

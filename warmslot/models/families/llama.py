@@ -49,5 +49,6 @@ class Llama(Family):
     def arrange_gguf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         tensors.stack_experts()
         super().arrange_gguf(spec, tensors)
-        tensors.mark_interleaved(".attn_q.", spec.attention[0].heads)
-        tensors.mark_interleaved(".attn_k.", spec.attention[0].kv_heads)
+        for at, attention in spec.attention.items():
+            tensors.mark_interleaved(f"blk.{at}.attn_q.", attention.heads)
+            tensors.mark_interleaved(f"blk.{at}.attn_k.", attention.kv_heads)

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from warmslot.kernels import ops
 from warmslot.kernels.ops import Buffer
 from warmslot.models.family import Family
 from warmslot.models.graph import Graph
 from warmslot.models.loaders.fields import all_but_every
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
-from warmslot.models.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from warmslot.models.spec import LayerSpec, LinearAttentionSpec, MlpSpec, ModelSpec, MoeSpec
 
 if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
@@ -39,17 +40,18 @@ class Qwen35(Family):
     }
     has_mtp_head = True
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)
+    attention_types: ClassVar[tuple[str, ...]] = ("full_attention",)
     is_tiled_in_gguf = True
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
-        delta_net = DeltaNetSpec(
+        delta_net = LinearAttentionSpec(
             key_heads=config.count("linear_num_key_heads", 16),
             key_size=config.count("linear_key_head_dim", 128),
             value_heads=config.count("linear_num_value_heads", 32),
             value_size=config.count("linear_value_head_dim", 128),
             taps=config.count("linear_conv_kernel_dim", 4),
         )
-        are_recurrent = config.layers_of_type("linear_attention") or all_but_every(
+        are_recurrent = config.layers_of_type("linear_attention", self.attention_types) or all_but_every(
             config.count("full_attention_interval", 4), config.layer_count
         )
         rope = config.rope(sections=self.rope_sections, allows_partial=True)
@@ -57,7 +59,7 @@ class Qwen35(Family):
         return config.spec(LayerSpec(delta_net if is_recurrent else attention, ffn) for is_recurrent in are_recurrent)
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
-        delta_net = DeltaNetSpec(
+        delta_net = LinearAttentionSpec(
             key_heads=config.count("ssm.group_count"),
             key_size=config.count("ssm.state_size"),
             value_heads=(heads := config.count("ssm.time_step_rank")),
@@ -91,7 +93,7 @@ class Qwen35(Family):
     def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         """The query projection has the rows of each head's gate after those of the head."""
         for at, layer in enumerate(spec.layers):
-            if isinstance(mixer := layer.mixer, DeltaNetSpec):
+            if isinstance(mixer := layer.mixer, LinearAttentionSpec):
                 channels, heads = mixer.shape().channels, mixer.value_heads
                 tensors.split(at, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * mixer.value_size})
                 tensors.split(at, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
@@ -102,12 +104,28 @@ class Qwen35(Family):
         super().split_fused(spec, tensors)
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
-        x = g.norm("attn_norm", stream)
+        self.mix(g, g.norm("attn_norm", stream), stream)
+
+    def mix(self, g: Graph, x: Buffer, add_to: Buffer | None = None) -> Buffer:
         if g.layer.kv == "recurrent":
-            g.project("ssm_out", g.delta_net(x), add_to=stream)
-        else:
-            heads = g.attention(x, head_norms=True)
-            g.project("attn_output", g.sigmoid_gate(heads, g.linear({"attn_gate": heads.width}, x)), add_to=stream)
+            return g.project("ssm_out", g.linear_attention(x), add_to)
+        heads = g.attention(x, head_norms=True)
+        return g.project("attn_output", g.sigmoid_gate(heads, g.linear({"attn_gate": heads.width}, x)), add_to)
+
+    def ffn(self, g: Graph, stream: Buffer) -> None:
+        self.feed_forward(g, g.norm("ffn_norm", stream), stream)
+
+    def feed_forward(self, g: Graph, x: Buffer, add_to: Buffer | None = None) -> Buffer:
+        if not isinstance(g.layer.ffn, MoeSpec):
+            return g.mlp(x, add_to)
+        if not g.layer.ffn.shared_size:
+            return g.experts(x, add_to)
+
+        def shared() -> None:
+            result, gate = g.mlp(x, suffix="_shexp"), g.linear({"ffn_gate_inp_shexp": 1}, x)
+            g.ops.append(ops.SigmoidGate(result, gate, out, residual=add_to is not None))
+
+        return g.experts(x, out := add_to or g.buffer("experts", x), before=shared)
 
 
 class Qwen35Moe(Qwen35):
@@ -121,9 +139,3 @@ class Qwen35Moe(Qwen35):
 
     def gguf_ffn(self, config: GgufConfig) -> MoeSpec:
         return config.experts(shared_size=config.index("expert_shared_feed_forward_length", 0))
-
-    def ffn(self, g: Graph, stream: Buffer) -> None:
-        x = g.norm("ffn_norm", stream)
-        if isinstance(g.layer.ffn, MoeSpec) and g.layer.ffn.shared_size:
-            g.sigmoid_gate(g.mlp(x, suffix="_shexp"), g.linear({"ffn_gate_inp_shexp": 1}, x), add_to=stream)
-        g.experts(x, add_to=stream)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from warmslot.models.families.qwen3 import refuse_dense_layers
 from warmslot.models.families.qwen35 import Qwen35Moe
 from warmslot.models.loaders.hf.config import HfConfig
-from warmslot.models.spec import DeltaNetSpec, ModelSpec, MoeSpec
+from warmslot.models.spec import LinearAttentionSpec, ModelSpec, MoeSpec
 
 if TYPE_CHECKING:
     from warmslot.models.loaders.table import TensorTable
@@ -27,7 +27,7 @@ class Qwen3Next(Qwen35Moe):
     def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
         """The fused projections have all the rows of one key head together. Newer GGUF files have ssm_in split."""
         for at, layer in enumerate(spec.layers):
-            if isinstance(mixer := layer.mixer, DeltaNetSpec):
+            if isinstance(mixer := layer.mixer, LinearAttentionSpec):
                 group = mixer.value_heads // mixer.key_heads
                 keys, values = mixer.key_size, group * mixer.value_size
                 parts = {"ssm_q": keys, "ssm_k": keys, "ssm_v": values, "attn_gate": values}

@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +29,9 @@ class _Unread(StoredTensor):
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         return np.full((stop - start, byte_count(self.shape[-1], self.type)), _SMALL_POSITIVE, np.uint8)
+
+    def holds(self, integers: Sequence[int]) -> bool:
+        return True
 
 
 class _Entry(msgspec.Struct):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from warmslot.errors import StartupError
 from warmslot.models.loaders.hf.quantised.matrix import QuantisedMatrix
 from warmslot.models.loaders.tensors import Tensor
-from warmslot.models.loaders.views import Floats, Mxfp4, Picked, Stacked, Transposed
+from warmslot.models.loaders.views import Dequantised, Floats, Mxfp4, Picked, Stacked, Transposed
 
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
 
@@ -50,6 +50,33 @@ class TensorTable:
         for name in filter(re.compile(pattern).search, self.tensors):
             self.tensors[name] = Floats.of(self.tensors[name], function(self.tensors[name].read_vector()))
 
+    def derive(self, names: Sequence[str], function: Callable[..., Mapping[str, NDArray]]) -> None:
+        """Replaces some small tensors, if all are there, by those that a function makes of their values."""
+        if all(name in self.tensors for name in names):
+            sources = [self.tensors.pop(name) for name in names]
+            for name, values in function(*(each.read_vector() for each in sources)).items():
+                self._add(name, Floats.of(sources[0], values))
+
+    def drop_constant(self, name: str, integers: Sequence[int]) -> None:
+        """Leaves out a list that only repeats what the configuration implies."""
+        if (tensor := self.tensors.pop(name, None)) and not tensor.holds(integers):
+            raise StartupError(f"tensor {tensor.name} does not hold the numbers that the configuration implies")
+
+    def drop_padding(self, name: str, rows: int) -> None:
+        """Keeps only the first rows of a matrix."""
+        if (tensor := self.tensors.get(name)) and len(tensor.shape) == 2 and tensor.rows > rows:
+            self.tensors[name] = Picked.of(tensor, tensor.rows, range(rows))
+
+    def split_by_head(self, layer: int, fused: str, parts: Mapping[str, int], heads: int, transposed: str) -> None:
+        """Splits a matrix that has the parts' rows head by head, into stacks with a matrix for each head."""
+        if not (whole := self.tensors.pop(f"blk.{layer}.{fused}.weight", None)):
+            return
+        whole.require_shape((heads * (period := sum(parts.values())), whole.shape[-1]))
+        for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
+            picked = Picked.of(Dequantised.of(whole), period, range(end - rows, end))
+            stack = replace(picked, shape=(heads, rows, whole.shape[-1]))
+            self._add(f"blk.{layer}.{part}.weight", Transposed.of(stack) if part == transposed else stack)
+
     def stack_experts(self) -> None:
         """Joins the experts of an early GGUF file, which has a tensor such as blk.0.ffn_up.7.weight for each."""
         stacks: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
@@ -76,10 +103,12 @@ class TensorTable:
         for name in self._names_with(part):
             self.tensors[name] = replace(self.tensors[name], interleaved_heads=heads)
 
-    def split(self, layer: int, fused: str, parts: Mapping[str, int], turns: int = 1, experts: int = 0) -> None:
-        """Splits a projection of the residual stream, and its bias. The parts take so many rows each, `turns` times."""
+    def split(
+        self, layer: int, fused: str, parts: Mapping[str, int], turns: int = 1, experts: int = 0, streams: int = 1
+    ) -> None:
+        """Splits a projection of the residual streams, and its bias. Each part takes so many rows, `turns` times."""
         period, stack = sum(parts.values()), (experts,) if experts else ()
-        for suffix, columns in (("weight", (self._hidden_size,)), ("bias", ())):
+        for suffix, columns in (("weight", (streams * self._hidden_size,)), ("bias", ())):
             if not (whole := self.tensors.pop(f"blk.{layer}.{fused}.{suffix}", None)):
                 continue
             whole.require_shape((*stack, turns * period, *columns))

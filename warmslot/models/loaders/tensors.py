@@ -4,10 +4,12 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import gguf
 import numpy as np
@@ -113,6 +115,18 @@ class Tensor(ABC):
             raise StartupError(f"tensor {self.name} must not be in {self.type.name} for this use")
         return self.read_matrix("f32", start, stop).view(np.float32)
 
+    def pick_rows(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """Reads the rows with these numbers, which may lie anywhere."""
+        return np.concatenate([self.read_rows(row, row + 1) for row in rows.tolist()])
+
+    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        if isinstance(self.type, Scheme) or self.factors:
+            return np.concatenate([self.read_floats(row, row + 1) for row in rows.tolist()])
+        return gguf.dequantize(self.pick_rows(rows), self.type)
+
+    def holds(self, integers: Sequence[int]) -> bool:
+        return self.type == TensorType.I64 and self.read_rows(0, 1).view("<i8").ravel().tolist() == list(integers)
+
     def read_matrix(self, kind: WeightType, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """Returns rows as `Weight.read_rows` does. The gguf package converts them if `kind` is not their layout."""
         head_rows, stop = self.head_rows, self.rows if stop is None else stop
@@ -203,6 +217,23 @@ class StoredTensor(Tensor):
             raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
         return rows
 
+    def pick_rows(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """Announces all reads before the first, so that a drive works on many at once."""
+        size = byte_count(self.shape[-1], self.type)
+        offsets = (self.offset + rows * size).tolist()
+        try:
+            with Path(self.path).open("rb", buffering=0) as file:
+                descriptor = file.fileno()
+                for offset in offsets if hasattr(os, "posix_fadvise") else ():
+                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+                data = b"".join([os.pread(descriptor, size, offset) for offset in offsets])
+                self._require_unchanged(descriptor)
+        except OSError as error:
+            raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
+        if len(data) < size * len(rows):
+            raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
+        return np.frombuffer(data, np.uint8).reshape(-1, size)
+
     def read_columns(self, start: int, stop: int) -> NDArray[np.unsignedinteger]:
         """Returns a part of each row, as unsigned integers of the values' size."""
         try:
@@ -226,7 +257,7 @@ class StoredWeight(Weight):
     tensor: Tensor  # the source that `read` reads and may convert
 
     @classmethod
-    def of(cls, tensor: Tensor, kind: WeightType) -> "StoredWeight":
+    def of(cls, tensor: Tensor, kind: WeightType) -> Self:
         return cls(
             kind,
             tensor.rows,
@@ -249,3 +280,14 @@ class StoredWeight(Weight):
     def nbytes(self) -> int:
         """Counts each expert's order of columns too."""
         return super().nbytes + (4 * self.columns * math.prod(self.tensor.shape[:-2]) if self.read_order else 0)
+
+
+class StoredTable(StoredWeight):
+    """A table of embeddings that stays on disk, and so takes no memory."""
+
+    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        return self.tensor.pick_floats(rows)
+
+    @property
+    def nbytes(self) -> int:
+        return 0

@@ -10,7 +10,8 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
-from warmslot.models.loaders.tensors import Tensor, byte_count
+from warmslot.models.loaders.tensors import StoredWeight, Tensor, byte_count
+from warmslot.models.quant import unpacking_of
 
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _MOST_READS = 4  # with more gaps than this, reading them too is faster than skipping them
@@ -109,7 +110,7 @@ class Transposed(Tensor):
 
     @property
     def grain(self) -> int:
-        return self.shape[1]
+        return self.shape[1] * max(1, self.source.grain // self.shape[2])
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         _, rows, columns = self.shape
@@ -117,6 +118,27 @@ class Transposed(Tensor):
         stored = self.source.read_rows(first * columns, end * columns).view(f"u{byte_count(1, self.type)}")
         swapped = np.ascontiguousarray(stored.reshape(-1, columns, rows).swapaxes(1, 2)).reshape(-1, columns)
         return swapped[start - first * rows : stop - first * rows].view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Dequantised(Tensor):
+    """Presents a small quantised matrix in F16, for a use that would part its blocks."""
+
+    source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor) -> Tensor:
+        if source.type in (TensorType.F32, TensorType.F16, TensorType.BF16):
+            return source
+        return cls(source.name, TensorType.F16, source.shape, source)
+
+    @property
+    def grain(self) -> int:
+        return self.rows
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        weight = StoredWeight.of(self.source, unpacking_of(self.source.type).layout)
+        return weight.read_floats()[start:stop].astype(np.float16).view(np.uint8)
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,8 +64,8 @@ class _Keys(ProjectorKeys):
 
 class Qwen(EncoderFamily):
     projector = "qwen3vl_merger"
-    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
-    architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
+    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_exp", "qwen4_moe")
+    architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe", "qwen4exp")
     layout = GridLayout
     hf_tensors = r"(?:model\.)?visual\."
     hf_names: ClassVar = {

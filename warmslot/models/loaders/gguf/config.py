@@ -10,7 +10,7 @@ from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields, all_but_every
 from warmslot.models.overrides import NO_OVERRIDES, Overrides
 from warmslot.models.rope import build_rope, longrope_factors
-from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
+from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec, SigmoidSpec
 
 if TYPE_CHECKING:  # the GPU's checks import the families without the gguf package
     from warmslot.models.loaders.gguf.header import GgufHeader
@@ -43,7 +43,8 @@ class GgufConfig(Fields):
         self.overrides = overrides
         self.block_count, draft_heads = self.count("block_count"), self.index("nextn_predict_layers", 0)
         self.layer_count, self.hidden_size = self.block_count - draft_heads, self.size("embedding_length")
-        self.heads = self.count("attention.head_count")
+        is_by_layer = isinstance(self.values.get(key := "attention.head_count"), list)
+        self.heads = max([1, *self.numbers_by_layer(key)]) if is_by_layer else self.count(key)
         self.head_size = self.count("attention.key_length", self.hidden_size // self.heads)
         self._context = self.size("context_length")  # `rope` extends it under YaRN
         if self.layer_count < 1:
@@ -74,6 +75,14 @@ class GgufConfig(Fields):
         count, used = self.count("expert_count"), self.count("expert_used_count")
         return MoeSpec(count, used, self.size(size_key), **fields)
 
+    def sigmoid_routing(self, renormalises: bool = False) -> dict[str, Any]:
+        """Returns the fields of experts that are chosen by their sigmoids."""
+        groups = self.index("expert_group_count", 1) or 1
+        sigmoid = SigmoidSpec(
+            self.positive("expert_weights_scale", 1), groups, self.index("expert_group_used_count", 0) or groups
+        )
+        return {"sigmoid": sigmoid, "renormalises": self.flag("expert_weights_norm", renormalises)}
+
     def has_tensor(self, name: str) -> bool:
         return name in self._header.tensors
 
@@ -82,9 +91,15 @@ class GgufConfig(Fields):
 
     def sizes_by_layer(self, key: str) -> list[int]:
         """The key has a size for each layer, or one for all."""
+        if min(sizes := self.numbers_by_layer(key)) < 1:
+            raise StartupError(f"{self.origin}: {key} must hold a positive size for each of {self.layer_count} layers")
+        return sizes
+
+    def numbers_by_layer(self, key: str, default: int | None = None) -> list[int]:
+        """Is like `sizes_by_layer`, but a layer that lacks the thing has 0."""
         if not isinstance(self.values.get(key), list):
-            return [self.size(key)] * self.layer_count
-        if len(sizes := self.items(key, int)) < self.layer_count or min(sizes) < 1:
+            return [self.index(key, default)] * self.layer_count
+        if len(sizes := self.items(key, int)) < max(1, self.layer_count) or min(sizes) < 0:
             raise StartupError(f"{self.origin}: {key} must hold a positive size for each of {self.layer_count} layers")
         return sizes[: self.layer_count]
 

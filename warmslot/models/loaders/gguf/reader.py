@@ -13,9 +13,9 @@ from warmslot.models.loaders.fields import Fields
 from warmslot.models.loaders.files import typed
 from warmslot.models.loaders.gguf.config import LONGROPE_DIVISORS, ROPE_DIVISORS, GgufConfig
 from warmslot.models.loaders.gguf.header import GgufHeader
+from warmslot.models.loaders.sampling_defaults import sampling_defaults
 from warmslot.models.loaders.tensors import StoredTensor
 from warmslot.models.overrides import NO_OVERRIDES, TOKENIZER_KEYS, Overrides
-from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.requests import Pooling
 from warmslot.text.tokenizer_gguf import GgufVocabulary, tokenizer_from_gguf

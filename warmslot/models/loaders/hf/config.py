@@ -1,15 +1,16 @@
 """Reads the keys of config.json that most families share, as transformers 4 and 5 write them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from warmslot.errors import StartupError
 from warmslot.models.loaders.fields import Fields
 from warmslot.models.overrides import NO_OVERRIDES, Overrides
 from warmslot.models.rope import build_rope
-from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec
+from warmslot.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec, SigmoidSpec
 
 CONFIG_FILE = "config.json"
+_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts")
 _BY_GGUF_KEY = {  # what --override-kv may change in a folder
     "context_length": ("max_position_embeddings",),
     "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
@@ -56,8 +57,16 @@ class HfConfig(Fields):
         return MlpSpec(self.size("intermediate_size"))
 
     def experts(self, size_key: str = "moe_intermediate_size", **fields: Any) -> MoeSpec:
-        count = self.count("num_local_experts" if "num_local_experts" in self.values else "num_experts")
+        count = self.count(next((key for key in _EXPERT_COUNT_KEYS if key in self.values), "num_experts"))
         return MoeSpec(count, self.count("num_experts_per_tok"), self.size(size_key), **fields)
+
+    def sigmoid_routing(self) -> dict[str, Any]:
+        """Returns the fields of experts that are chosen by their sigmoids."""
+        self.require_activation("scoring_func", ("sigmoid",))
+        sigmoid = SigmoidSpec(
+            self.positive("routed_scaling_factor", 1), self.count("n_group", 1), self.count("topk_group", 1)
+        )
+        return {"sigmoid": sigmoid, "renormalises": self.flag("norm_topk_prob", True)}
 
     def rope(
         self,
@@ -94,11 +103,13 @@ class HfConfig(Fields):
         """Returns each layer's window. `default` says which layers have it if the file has no layer_types."""
         return [window * has_window for has_window in self.layers_of_type("sliding_attention") or default]
 
-    def layers_of_type(self, kind: str) -> list[bool]:
-        """Says of each layer whether it has this type instead of full attention. Without layer_types, it is empty."""
+    def layers_of_type(self, kind: str, others: Sequence[str] = ("full_attention",)) -> list[bool]:
+        """Says of each layer whether it has this type, and not another. Without layer_types, it is empty."""
         types = self.items("layer_types", str)
-        if unknown := sorted(set(types) - {"full_attention", kind}):
-            raise StartupError(f"the layer type {unknown[0]!r} is not supported (supported: full_attention, {kind})")
+        if unknown := sorted(set(types) - {*others, kind}):
+            raise StartupError(
+                f"the layer type {unknown[0]!r} is not supported (supported: {', '.join(others)}, {kind})"
+            )
         if "layer_types" in self.values and len(types) != self.layer_count:
             raise StartupError(f"{CONFIG_FILE} has {len(types)} layer_types for {self.layer_count} layers")
         return [each == kind for each in types]

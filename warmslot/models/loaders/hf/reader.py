@@ -14,9 +14,9 @@ from warmslot.models.loaders.hf.modules import POOLING_FILE, dense_files, folder
 from warmslot.models.loaders.hf.quantised.config import QUANTISER_FILES
 from warmslot.models.loaders.hf.safetensors_files import SHARD_INDEX
 from warmslot.models.loaders.hf.tokenizer import TEKKEN_FILE, folder_tokenizer, vocabulary_file
+from warmslot.models.loaders.sampling_defaults import sampling_defaults
 from warmslot.models.loaders.tensors import Tensor
 from warmslot.models.quant import Scheme
-from warmslot.models.sampling_defaults import sampling_defaults
 from warmslot.models.spec import ModelWeights
 from warmslot.text.tokenizer import SpecialTokens
 from warmslot.text.tokenizer_tekken import TekkenHead

@@ -66,9 +66,9 @@ def described_tensor(name: str, path: str, kind: str, shape: tuple[int, ...]) ->
 def require_plain(tensors: Iterable[StoredTensor]) -> Iterable[StoredTensor]:
     """Refuses tensors that would mean something only as a part of a quantised module."""
     for tensor in tensors:
-        is_list_of_tokens = tensor.dtype in ("I32", "I64") and tensor.name.endswith(".token_ordering")
+        is_list = tensor.dtype in ("I32", "I64") and len(tensor.shape) == 1 and not tensor.name.endswith("g_idx")
         is_mxfp4 = tensor.dtype == "U8" and tensor.name.endswith(_MXFP4_PARTS)
-        if tensor.dtype not in FLOAT_DTYPES and not is_list_of_tokens and not is_mxfp4:
+        if tensor.dtype not in FLOAT_DTYPES and not is_list and not is_mxfp4:
             raise _unsupported(tensor.name, tensor.dtype)
         yield tensor
 

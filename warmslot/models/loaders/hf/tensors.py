@@ -24,12 +24,13 @@ _GGUF_NAMES = {
     "self_attn.o_proj": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.gate.e_score_correction": "exp_probs_b",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
 } | {
     f"mlp.{module}{part}_proj": f"ffn_{part}{suffix}"
-    for module, suffix in (("", ""), ("experts.", "_exps"), ("shared_expert.", "_shexp"))
+    for module, suffix in (("", ""), ("experts.", "_exps"), ("shared_expert.", "_shexp"), ("shared_experts.", "_shexp"))
     for part in ("gate", "up", "down")
 }
 

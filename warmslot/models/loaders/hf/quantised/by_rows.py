@@ -58,10 +58,11 @@ class Nvfp4(ByRows):
 
     global_scale: StoredTensor  # (experts or 1, equal parts of the rows, 1)
     divides: bool
+    denominator: StoredTensor | None = None  # one number, by which the second scale is divided
 
     @property
     def sources(self) -> tuple[Tensor, ...]:
-        return (*super().sources, self.global_scale)
+        return (*super().sources, self.global_scale, *filter(None, [self.denominator]))
 
     def read_rows(self, start: int, stop: int) -> Bytes:
         """The layout's scales have no sign, so a negative one hands its sign to its codes."""
@@ -72,13 +73,15 @@ class Nvfp4(ByRows):
             blocks["scales"] &= 0x7F
         return rows
 
-    @np.errstate(divide="ignore", over="ignore")
+    @np.errstate(divide="ignore", invalid="ignore", over="ignore")
     def _scales_and_factors(self, start: int, stop: int) -> tuple[Bytes, Floats]:
         scales = self._of_rows(self.scales, self.block_rows, start, stop)
         if (scales & 0x7F).max() == 0x7F:
             raise self._damaged(BAD_SCALE)
         part_rows = self.shape[-2] // self.global_scale.shape[1]
         stored = as_floats(self._of_rows(self.global_scale, part_rows, start, stop), self.global_scale.dtype)
+        if self.denominator:
+            stored = stored / self.denominator.read_vector()
         if not np.isfinite(factors := np.reciprocal(stored) if self.divides else stored).all():
             raise self._damaged("its global scale is no number")
         return scales, factors

@@ -138,7 +138,10 @@ class _Module:
         return zero_points
 
     def _with_global_scale(self, matrix: ByRows) -> Nvfp4:
-        scale = _checked(self._required("weight_scale_2", "weight_global_scale"), FLOAT_DTYPES)
+        scale = _checked(self._required("weight_scale_2", "weight_global_scale", "amax"), FLOAT_DTYPES)
+        denominator = self._required("outer_scale_denominator") if scale.name.endswith("amax") else None
+        if denominator:
+            _checked(denominator, FLOAT_DTYPES).require_shape((1,))
         if self._stem.endswith("gate_up_proj") and len(matrix.shape) == 3 and scale.shape == (matrix.shape[0], 2):
             scale = replace(scale, shape=(*scale.shape, 1))  # each expert's gate and up have one each
         else:
@@ -146,7 +149,7 @@ class _Module:
             scale.require_shape((scale.shape[0], 1, 1))
         divides = scale.name.endswith("global_scale")
         scheme = matrix.type._replace(details=f"{matrix.type.details} {'divided' if divides else 'multiplied'}")
-        return Nvfp4(**vars(replace(matrix, type=scheme)), global_scale=scale, divides=divides)
+        return Nvfp4(**vars(replace(matrix, type=scheme)), global_scale=scale, divides=divides, denominator=denominator)
 
     def _kind_by_rows(self, bits: int, scales: StoredTensor, has_zero_points: bool) -> tuple[str, WeightType]:
         """Returns the name of the codes' type, and their layout."""

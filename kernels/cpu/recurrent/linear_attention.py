@@ -1,4 +1,4 @@
-"""The gated delta-net: a convolution for each head, then the recurrence for each value head.
+"""The gated delta-net and Mamba-2: a convolution for each head, then the recurrence for each value head.
 
 A *scan* advances one state over consecutive tokens. Work units are (head, scan), and both kernels go token by token, so
 decoding is a scan of one token. A scan first replays the accepted drafts of the scan before. It writes the state back
@@ -22,6 +22,7 @@ from warmslot.kernels.cpu.isa.simd import (
     at,
     fma,
     helper,
+    is_given,
     load,
     number,
     operation,
@@ -31,7 +32,7 @@ from warmslot.kernels.cpu.isa.simd import (
     store,
     sum_lanes,
 )
-from warmslot.kernels.cpu.rows import copy_floats, fill_floats, normalise, silu
+from warmslot.kernels.cpu.rows import copy_floats, fill_floats, normalise, sigmoid, silu
 from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Rows, Work
 from warmslot.kernels.kv_spec import RecurrentShape
 
@@ -76,7 +77,9 @@ def convolve(
     histories: Rows,
     draft_inputs: Rows,
     weights: Floats,
+    bias: Floats,
     taps: int,
+    is_mamba: int,
     key_heads: int,
     key_size: int,
     value_heads: int,
@@ -88,7 +91,8 @@ def convolve(
 ) -> None:
     channels, earlier = 2 * key_heads * key_size + value_heads * value_size, taps - 1
     rates_at = channels + value_heads * value_size
-    width, x_stride = rates_at + 2 * value_heads, x[1]
+    to_time = 0 if is_mamba else value_heads  # from a head's b to its a
+    width, x_stride = rates_at + to_time + value_heads, x[1]
     for unit in range(work.first, work.last):
         head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
         value_head, replayed = head - 2 * key_heads, scan[REPLAYED]
@@ -105,29 +109,30 @@ def convolve(
             out, squares = at(row_at(mixed, head), (scan[MIXED_ROW] + token) * row_stride), splat(0)
             for i in range(0, size, LANES):
                 prefetch(inputs, (token + ROWS_AHEAD) * x_stride + i)
-                total = splat(0)
+                total = load(bias, channel + i) if is_given(bias) else splat(0)
                 for tap in range(taps):
                     source = _input(sources, token + tap)
                     total = fma(load(source, i), load(weights, tap * channels + channel + i), total)
                 total = silu(total)
                 squares = fma(total, total, squares)
                 store(out, i, total)
-            if value_head < 0:
+            if value_head < 0 and not is_mamba:
                 scale = splat(1 / math.sqrt((sum_lanes(squares) + 1e-6) * (key_size if head < key_heads else 1)))
                 for i in range(0, size, LANES):
                     store(out, i, load(out, i) * scale)
-            else:
+            elif value_head >= 0:
                 b = at(_input(sources, earlier + token), rate)
-                time = b[value_heads] + time_bias[value_head]
-                out[size] = math.exp(decay[value_head] * (time if time > 20 else math.log1p(math.exp(time))))
-                out[size + 1] = 1 / (1 + math.exp(-b[0]))
+                time = b[to_time] + time_bias[value_head]
+                time = time if time > 20 else math.log1p(math.exp(time))
+                out[size] = math.exp(decay[value_head] * time)
+                out[size + 1] = time if is_mamba else 1 / (1 + math.exp(-b[0]))
         for token in range(earlier):
             copy_floats(_input(sources, count - scan[DRAFTS] + token), at(history, token * channels), size)
         for token in range(scan[DRAFTS]):
             source, target = at(inputs, (scan[COUNT] - scan[DRAFTS] + token) * x_stride), at(kept, token * width)
             copy_floats(source, target, size)
             if value_head >= 0:
-                target[rate], target[rate + value_heads] = source[rate], source[rate + value_heads]
+                target[rate], target[rate + to_time] = source[rate], source[rate + to_time]
 
 
 @helper
@@ -141,7 +146,7 @@ def _input(sources: Value, index: int) -> Floats:
 
 def _strip_widths(e: Emitter, columns: Value) -> Iterator[range]:
     """Yields the byte offsets of a strip's vectors, in a branch for each width that a strip may have."""
-    for vectors in sorted({1, STRIP_VECTORS}):
+    for vectors in (1 << power for power in range(STRIP_VECTORS.bit_length())):
         with e.b.if_then(e.b.icmp_signed("==", columns, I64(vectors * LANES))):
             yield range(0, vectors * VECTOR_BYTES, VECTOR_BYTES)
 
@@ -199,6 +204,29 @@ def _update(
         _sum_rows(e, rows, [e.at(sums, offset) for sums in (out, recalled) for offset in offsets], terms)
 
 
+@operation(types.none, number, number, *[MEMORY] * 4)
+def _accumulate(
+    e: Emitter, rows: Value, columns: Value, strips: Value, inputs: Value, ahead: Value, out: Value
+) -> None:
+    """Advances a strip by a token under Mamba-2's rule. Prefetches as many bytes from `ahead` on."""
+    source, source_stride, target, target_stride = cgutils.unpack_tuple(b := e.b, strips)
+    query, key, value, gates = cgutils.unpack_tuple(b, inputs)
+    decay, time = _element(e, gates, I64(0)), _element(e, gates, I64(1))
+
+    def terms(row: Value) -> list[Value]:
+        old, new = b.gep(source, [b.mul(row, source_stride)]), b.gep(target, [b.mul(row, target_stride)])
+        own, reader = _element(e, key, row), _element(e, query, row)
+        cells = [e.fma(own, news[offset], b.fmul(e.load(FLOATS, old, offset), decay)) for offset in offsets]
+        for offset, cell in zip(offsets, cells, strict=True):
+            e.store(cell, new, offset)
+            e.prefetch(b.gep(ahead, [b.mul(row, columns)]), offset)
+        return [(reader, cell) for cell in cells]
+
+    for offsets in _strip_widths(e, columns):
+        news = {offset: b.fmul(time, e.load(FLOATS, value, offset)) for offset in offsets}
+        _sum_rows(e, rows, [e.at(out, offset) for offset in offsets], terms)
+
+
 @Kernel
 def recur(
     work: Work,
@@ -214,10 +242,13 @@ def recur(
     gates: Rows,
     norm: Floats,
     eps: Floats,
+    skip: Floats,
+    has_sigmoid_gate: int,
     scratch: Rows,
     out: Rows,
 ) -> None:
-    width = LANES if value_size % (STRIP_VECTORS * LANES) else STRIP_VECTORS * LANES
+    """Mamba-2 has a `skip` in place of the `norm`."""
+    width = min(value_size & -value_size, STRIP_VECTORS * LANES)
     recalled, cells = row_at(scratch, work.thread), key_size * value_size
     for unit in range(work.first, work.last):
         head, scan = unit // scan_count[0], at(scans, unit % scan_count[0] * SCAN_FIELDS)
@@ -233,7 +264,8 @@ def recur(
             fill_floats(memory, cells, 0)
         for column in range(0, value_size, width):
             strip = at(memory, column)
-            _recall(key_size, width, strip, value_size, keys, recalled, at(ahead, column * key_size))
+            if not is_given(skip):
+                _recall(key_size, width, strip, value_size, keys, recalled, at(ahead, column * key_size))
             source, source_stride = strip, value_size
             for token in range(-replayed, count):
                 own, is_kept = (replayed + token) * row_stride, token == count - scan[DRAFTS] - 1
@@ -241,12 +273,24 @@ def recur(
                 next_key = at(keys, own if token == count - 1 else own + row_stride)
                 inputs = at(queries, own), at(keys, own), at(values, own + column), at(values, own + value_size)
                 result = at(results, token * out_stride + column) if token >= 0 else unwanted
-                _update(key_size, width, (source, source_stride, target, stride), inputs, next_key, recalled, result)
+                strips = source, source_stride, target, stride
+                if is_given(skip):
+                    wanted = at(ahead, column * key_size) if token == count - 1 else at(recalled, width)
+                    _accumulate(key_size, width, strips, inputs, wanted, result)
+                else:
+                    _update(key_size, width, strips, inputs, next_key, recalled, result)
                 source, source_stride = target, stride
         for token in range(count):
             result, gate = at(results, token * out_stride), at(row_at(gates, row + token), head * value_size)
-            normalise(result, norm, value_size, eps[0], result)
+            if is_given(skip):
+                value = at(values, (replayed + token) * row_stride)
+                for i in range(0, value_size, LANES):
+                    store(result, i, fma(load(value, i), splat(skip[head]), load(result, i)))
+            else:
+                normalise(result, norm, value_size, eps[0], result)
             for i in range(0, value_size, LANES):
                 prefetch(gate, ROWS_AHEAD * gates[1] + i)
                 prefetch(result, ROWS_AHEAD * out_stride + i)
-                store(result, i, load(result, i) * silu(load(gate, i)))
+                store(
+                    result, i, load(result, i) * (sigmoid(load(gate, i)) if has_sigmoid_gate else silu(load(gate, i)))
+                )

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from warmslot.kernels.interface import EngineLimits, KvBlob, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RingShape
-from warmslot.kernels.rings import Ring
+from warmslot.kernels.states.history import History
+from warmslot.kernels.states.rings import Ring
 
 
 class PagePool(Protocol):
@@ -39,10 +40,12 @@ class BorrowedRing(PooledRing[P]):
 
 
 class BaseStates(ABC, Generic[P]):
-    """Holds the rings, and notes where each state's drafts lie. A backend adds the recurrent layers' memory.
+    """Holds the rings, and notes where drafts lie. A backend adds the history and the recurrent layers' memory.
 
     That memory holds no draft. The drafts' inputs lie beside it, and the accepted ones are replayed from there.
     """
+
+    history: History
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class BaseStates(ABC, Generic[P]):
 
     def write(self, state: int, position: int, blob: KvBlob) -> None:
         self.check(state)
-        data, done = np.frombuffer(blob, np.uint8), self._kv.recurrent_bytes
+        data, done = np.frombuffer(blob, np.uint8), self._kv.float_bytes
         if len(data) != (size := self._kv.state_blob_bytes(position)):
             raise ValueError(f"a state after {position} tokens has {size} bytes, not {len(data)}")
         self._drafts.pop(state, None)
@@ -87,7 +90,12 @@ class BaseStates(ABC, Generic[P]):
             for page, offset, count in ring.pieces(state, position):
                 start, done = done, done + count * ring.shape.pages.token_bytes
                 ring.pool.write_rows(page, offset, data[start:done].data, 0)
+        if len(history := data[self._kv.recurrent_bytes : self._kv.float_bytes]):
+            self._write_history(state, self.history.take_blob(state, position, history))
         self._write_recurrent(state, data[: self._kv.recurrent_bytes])
+
+    @abstractmethod
+    def _write_history(self, state: int, rows: NDArray[np.float32]) -> None: ...
 
     @abstractmethod
     def _write_recurrent(self, state: int, data: NDArray[np.uint8]) -> None: ...
@@ -96,9 +104,11 @@ class BaseStates(ABC, Generic[P]):
         drafts = self._drafts.get(state, range(0))
         return len(range(drafts.start, min(position, drafts.stop)))
 
-    def _share_rings(self, source: int, target: int, position: int) -> None:
+    def _copy_rows(self, source: int, target: int, position: int) -> None:
+        """Copies the history, and shares the rings' pages."""
         self.check(source)
         self.check(target)
+        self.history.copy(source, target, position)
         for ring in self.rings:
             ring.share(source, target, position)
 

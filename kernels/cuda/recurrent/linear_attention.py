@@ -1,4 +1,4 @@
-"""The gated delta net in three launches: the convolution, the recurrence, and the gated norm.
+"""The gated delta net and Mamba-2 in three launches: the convolution, the recurrence, and the gate with any norm.
 
 Only the recurrence goes token by token. It is the same loop for a prompt as for one token, with S in registers.
 
@@ -28,7 +28,16 @@ from warmslot.kernels.cuda.matmul.activations import (
     times,
 )
 from warmslot.kernels.cuda.matmul.fragments import WARP_COPY_BYTES
-from warmslot.kernels.cuda.rows import HEADS_PER_BLOCK, add_squares, by_heads, norm_factor, sigmoid, silu, warp_sum
+from warmslot.kernels.cuda.rows import (
+    HEADS_PER_BLOCK,
+    add_squares,
+    by_heads,
+    norm_factor,
+    sigmoid,
+    sigmoids,
+    silu,
+    warp_sum,
+)
 from warmslot.kernels.cuda.runtime import device
 from warmslot.kernels.cuda.runtime import primitives as p
 from warmslot.kernels.cuda.runtime.compiler import device_function, registers, shared_start
@@ -36,7 +45,7 @@ from warmslot.kernels.cuda.runtime.kernel import Floats, Ints, kernel
 from warmslot.kernels.cuda.runtime.storage import Storage
 from warmslot.kernels.interface import EngineLimits
 from warmslot.kernels.kv_spec import KvShape
-from warmslot.kernels.ops import DeltaNet
+from warmslot.kernels.ops import LinearAttention
 
 MAX_HEAD_SIZE = 128
 WARP_COLUMNS = 16  # Lane 4 * g + t has the four columns of S from 4 * t on, in the rows 32 * j + 4 * g + i.
@@ -106,6 +115,7 @@ class Layer(NamedTuple):
     key_size: int
     value_heads: int
     value_size: int
+    is_mamba: int
 
 
 class _Chunk(NamedTuple):
@@ -155,7 +165,9 @@ def _softplus(value: Any) -> Any:
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
-def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Floats) -> None:
+def convolve(
+    x: Source, layer: Layer, taps: Floats, bias: Floats, has_bias: int, decay: Floats, time_bias: Floats
+) -> None:
     """A warp has one head of one row of `mixed`."""
     p.follow_previous_kernel()
     (row, part, _), lane = p.block_index(), p.thread_index() & 31
@@ -166,7 +178,8 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
     chunk = _chunk(layer, p.load_int(layer.chunks, FIRST_CHUNK + chunks * CHUNK_FIELDS + row))
     token = row - chunk.mixed_row
     column = min(head, 2 * layer.key_heads) * layer.key_size + max(value_head, 0) * layer.value_size + 4 * lane
-    live, sums, tap = 4 * lane < (layer.key_size if value_head < 0 else layer.value_size), ZEROS, 0
+    live, tap = 4 * lane < (layer.key_size if value_head < 0 else layer.value_size), 0
+    sums = p.load_4_floats(bias, column, live & (has_bias != 0))
     while tap <= layer.earlier:
         w, y = p.load_4_floats(taps, tap * layer.channels + column, live), sums
         v = _input(x, layer, chunk, token - layer.earlier + tap, column, live)
@@ -176,12 +189,15 @@ def convolve(x: Source, layer: Layer, taps: Floats, decay: Floats, time_bias: Fl
     factor = p.inverse_root(warp_sum(add_squares(ZERO, four)) + _LENGTH_EPS)
     if head < layer.key_heads:
         factor = p.mul(factor, p.inverse_root(np.float32(layer.key_size)))
-    p.store_4_floats(layer.mixed, at + column, times(four, factor if value_head < 0 else ONE), live)
+    p.store_4_floats(
+        layer.mixed, at + column, times(four, factor if value_head < 0 and not layer.is_mamba else ONE), live
+    )
     if value_head >= 0:
         b = layer.channels + layer.value_heads * layer.value_size + value_head
-        time = _one_input(x, layer, chunk, token, b + layer.value_heads) + p.load_float(time_bias, value_head, True)
-        kept = p.exp2(p.mul(p.mul(p.load_float(decay, value_head, True), _softplus(time)), LOG2_E))
-        gates = kept, sigmoid(_one_input(x, layer, chunk, token, b)), ZERO, ZERO
+        a = _one_input(x, layer, chunk, token, b if layer.is_mamba else b + layer.value_heads)
+        time = _softplus(a + p.load_float(time_bias, value_head, True))
+        kept = p.exp2(p.mul(p.mul(p.load_float(decay, value_head, True), time), LOG2_E))
+        gates = kept, time if layer.is_mamba else sigmoid(_one_input(x, layer, chunk, token, b)), ZERO, ZERO
         p.store_4_floats(layer.mixed, at + layer.channels + 4 * value_head, gates, lane == 0)
 
 
@@ -230,21 +246,22 @@ def _times_memory(vector: Any, memory: Any) -> Any:
 
 
 @device_function
-def _advance(memory: Any, buffer: Any) -> Any:
+def _advance(memory: Any, buffer: Any, is_mamba: Any, skip: Any) -> Any:
     query, key, rest = registers(LANE_ROWS, ZERO), registers(LANE_ROWS, ZERO), buffer + 2 * WARP_COPY_BYTES
     _lane_rows(key, buffer + WARP_COPY_BYTES)
     _lane_rows(query, buffer)
     values, gates = p.shared_4_floats(rest + 16 * (p.thread_index() & 3)), p.shared_4_floats(rest + 4 * WARP_COLUMNS)
     for i in range(LANE_ROWS):
         memory[i] = times(memory[i], gates[0])
-    change = times(add_times(values, _times_memory(key, memory), -ONE), gates[1])
+    change = times(values if is_mamba else add_times(values, _times_memory(key, memory), -ONE), gates[1])
     for i in range(LANE_ROWS):
         memory[i] = add_times(memory[i], change, key[i])
-    return _times_memory(query, memory)
+    result = _times_memory(query, memory)
+    return add_times(result, values, skip) if is_mamba else result
 
 
 @kernel(32, lockstep=True, shared_bytes=BUFFERS * BUFFER_BYTES)
-def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
+def recur(x: Source, layer: Layer, key_head_of: Floats, skips: Floats, out: Floats) -> None:
     """The grid is slices of a value, value heads, and chunks. It also moves the convolution's inputs on."""
     p.follow_previous_kernel()
     (part, head, index), lane, shared = p.block_index(), p.thread_index(), shared_start()
@@ -267,13 +284,13 @@ def recur(x: Source, layer: Layer, key_head_of: Floats, out: Floats) -> None:
     parts = layer.value_size >> 4
     _keep_last_inputs(x, layer, chunk, 128 * (head * parts + part), layer.value_heads * parts)
 
-    token = 0
+    token, skip = 0, p.load_float(skips, head, layer.is_mamba)
     while token < length:
         _await_oldest()
         p.sync_block()
         ahead = token + BUFFERS - 1
         _copy_token(shared + (ahead & BUFFERS - 1) * BUFFER_BYTES, layer, row + ahead, query, last, ahead < length)
-        result = _advance(memory, shared + (token & BUFFERS - 1) * BUFFER_BYTES)
+        result = _advance(memory, shared + (token & BUFFERS - 1) * BUFFER_BYTES, layer.is_mamba, skip)
         is_new, new_row = token >= chunk.replayed, chunk.row + token - chunk.replayed
         p.store_4_floats(out, new_row * width + column, result, is_new & (lane < 4))
         token += 1
@@ -298,16 +315,20 @@ def _keep_draft(x: Any, layer: Any, row: Any, part: Any) -> None:
 
 
 @kernel(32 * HEADS_PER_BLOCK, lockstep=True)
-def gated_norm(x: Source, layer: Layer, heads: Floats, weight: Floats, eps: float, out: Target) -> None:
+def gated_norm(
+    x: Source, layer: Layer, heads: Floats, weight: Floats, eps: float, has_sigmoid: int, out: Target
+) -> None:
     """Norms and gates the heads. It also keeps the drafts' rows, now that the earlier ones have been replayed."""
     p.follow_previous_kernel()
     (row, part, _), channel = p.block_index(), 4 * (p.thread_index() & 31)
     head = part * HEADS_PER_BLOCK + p.warp_index()
     column, live = head * layer.value_size + channel, (channel < layer.value_size) & (head < layer.value_heads)
     four = p.load_4_floats(heads, row * layer.value_heads * layer.value_size + column, live)
-    gates, weights = fetch(x, row, layer.channels + column, live), p.load_4_floats(weight, channel, live)
-    factor = norm_factor(warp_sum(add_squares(ZERO, four)), layer.value_size, eps)
-    put_4(out, row, column, products(products(times(four, factor), weights), silu(gates)), live)
+    gates = fetch(x, row, layer.channels + column, live)
+    if not layer.is_mamba:
+        factor = norm_factor(warp_sum(add_squares(ZERO, four)), layer.value_size, eps)
+        four = products(times(four, factor), p.load_4_floats(weight, channel, live))
+    put_4(out, row, column, products(four, sigmoids(gates) if has_sigmoid else silu(gates)), live)
     if layer.kept_stride:
         _keep_draft(x, layer, row, part)
 
@@ -316,31 +337,38 @@ KERNELS = convolve, recur, gated_norm
 
 
 class Recurrence:
-    """Holds the weights of one `DeltaNet` operation and launches its kernels."""
+    """Holds the weights of one `LinearAttention` operation and launches its kernels."""
 
-    def __init__(self, op: DeltaNet, storage: Storage, memory: RecurrentMemory) -> None:
+    def __init__(self, op: LinearAttention, storage: Storage, memory: RecurrentMemory) -> None:
         shape, states, kept, self._draft_tokens = memory.shape, memory.states, memory.kept, memory.draft_tokens
         if (size := max(shape.key_size, shape.value_size)) > MAX_HEAD_SIZE:
             raise ValueError(f"the GPU kernels take recurrent heads of at most {MAX_HEAD_SIZE} values, not {size}")
-        self._storage, self._eps, self._norm = storage, op.eps, storage.vector(op.norm)
+        norm, self._skips, bias = (
+            None if each is None else storage.vector(each) for each in (op.norm, op.skip, op.bias)
+        )
+        self._storage = storage
+        self._gating: dict[str, Any] = {"weight": norm, "eps": op.eps, "has_sigmoid": int(op.has_sigmoid_gate)}
         self._key_head_of = storage.vector(np.array(op.key_head_of, np.float32))
         vectors = {"taps": op.convolution.reshape(-1), "decay": op.decay, "time_bias": op.time_bias}
         self._vectors: dict[str, Any] = {name: storage.vector(values) for name, values in vectors.items()}
+        self._vectors |= {"bias": bias, "has_bias": int(bias is not None)}
         mixed_stride, own = shape.channels + 4 * shape.value_heads, states.view(-1)[op.layer * shape.layer_floats :]
         sizes = shape.channels, shape.taps - 1, shape.key_heads, shape.key_size, shape.value_heads, shape.value_size
         drafts, draft_stride = (kept[op.layer], kept.shape[2]) if memory.draft_tokens else (None, 0)
-        self._layer = Layer(memory.table, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes)
+        self._layer = Layer(
+            memory.table, own, states.shape[1], drafts, draft_stride, None, mixed_stride, *sizes, int(shape.is_mamba)
+        )
         storage.reserve("convolved", (storage.most_rows(op.x) + kept.shape[1]) * mixed_stride)
         storage.reserve("recalled", storage.most_rows(op.x) * op.out.width)
 
     def launch(self, count: int, chunks: int, x: Source, out: Target) -> None:
         self.advance(count, chunks, x)
         grid, heads = by_heads(count, self._layer.value_heads), self._storage.scratch["recalled"]
-        gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, weight=self._norm, eps=self._eps, out=out)
+        gated_norm.launch(grid, x=x, layer=self._layer, heads=heads, out=out, **self._gating)
 
     def advance(self, count: int, chunks: int, x: Source) -> None:
         layer, heads = self._layer._replace(mixed=self._storage.scratch["convolved"]), self._storage.scratch["recalled"]
         grid = by_heads(count + chunks * self._draft_tokens, 2 * layer.key_heads + layer.value_heads)
         convolve.launch(grid, x=x, layer=layer, **self._vectors)
         slices = layer.value_size // WARP_COLUMNS, layer.value_heads, chunks
-        recur.launch(slices, x=x, layer=layer, key_head_of=self._key_head_of, out=heads)
+        recur.launch(slices, x=x, layer=layer, key_head_of=self._key_head_of, skips=self._skips, out=heads)

@@ -1,0 +1,1 @@
+"""What all backends share in holding the sequences' states."""
