@@ -16,7 +16,13 @@ def as_published(folder):
     elif config["model_type"] == "ministral3":
         config, tensors = as_mistral3(config, tensors)
     elif config["model_type"] == "granitemoehybrid":
-        config["layer_types"] = [kind.removeprefix("full_") for kind in config["layer_types"]]
+        config["layer_types"] = ["attention" if "full" in kind else "mamba" for kind in config["layer_types"]]
+    elif config["model_type"] == "qwen4_exp_text":
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    elif config["model_type"] == "inkling2_loop_text":
+        names = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
+        names |= {name: name for name in ("num_passes", "gate_rank")}
+        config["loop_config"] = {name: config.pop(f"loop_{own}") for name, own in names.items()} | {"is_varloop": False}
     elif config["model_type"] == "gemma3_text":  # transformers would take Gemma's tokenizer, which adds tokens
         settings = json.loads((path := folder / "tokenizer_config.json").read_text())
         path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))

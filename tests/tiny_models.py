@@ -105,6 +105,7 @@ WITH_NEW_STATE = {
         **_EXPERTS,
         "shared_expert_intermediate_size": 64,
         "ple_layer_ids": [1],
+        "eos_token_id": 2,
         "heads_per_ngram": 2,
         "ple_embed_dim": 128,
         "ngram_vocab_size_base": 500,
@@ -282,6 +283,13 @@ FAMILIES = (
         },
     }
 )
+RELATIVES = {
+    "qwen4": {"model_type": "qwen4_text", **_QWEN4},
+    "qwen4_moe": {"model_type": "qwen4_moe_text", **_QWEN4, **_EXPERTS, "shared_expert_intermediate_size": 64},
+    "nemotron_h": {**_NEMOTRON, "hybrid_override_pattern": "M-*M-"},
+}
+"""These only rearrange the blocks of a family above, so not every test takes them."""
+
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the last is EOS
 VOCAB_SIZE = 320
 CHAT_TEMPLATE = (
@@ -313,7 +321,9 @@ def write_tiny_model(
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    settings = json.loads(json.dumps(sizes | FAMILIES[family] | config))  # a copy: transformers edits nested values
+    settings = json.loads(
+        json.dumps(sizes | (FAMILIES | RELATIVES)[family] | config)
+    )  # a copy: transformers edits nested values
     if family in ("gpt_oss", "deepseek3") and "rope_parameters" not in config:  # or YaRN would extend the context
         rope = settings["rope_parameters"]
         rope["original_max_position_embeddings"] = context // int(rope["factor"])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FP8 = torch.float8_e4m3fn
-PROJECTIONS = r"layers\..*(proj(_qkvz?|_z)?|\.w[123])\.weight$"
+PROJECTIONS = r"layers\..*(proj(_qkvz?|_z)?|\.w[123]|\.w\w_[du]+v?)\.weight$"
 
 
 def largest_in_blocks(values, rows, columns):

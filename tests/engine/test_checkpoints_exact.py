@@ -65,7 +65,7 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
     with real_rig(weights, steps_in_flight, per_sequence=1000, sequences=1, pages=400) as rig:
         rig.serve(first)
         whole = first.prompt + rig.tokens(first)
-        taken = [each.position for each in rig.engine.checkpoints if each.is_lasting]
+        taken = [each.position for each in rig.engine.checkpoints or () if each.is_lasting]
         has_state = kv_shape(weights.spec).has_state
         assert {50, 100, 150, 200, PROMPT_TOKENS - 1} < set(taken) or not has_state
         boundaries = {1, WINDOW, 2 * WINDOW, 64, 128, 192, 256, end, *taken, *(at + WINDOW for at in taken)}
@@ -76,7 +76,7 @@ def test_every_prefix_around_a_boundary_gives_the_cold_logprobs(weights, cold, s
                 assert rig.result(each) == cold(each)[0], length
                 nearest = max(at for at in [0, *taken] if at <= min(length, len(each.prompt) - 1))
                 assert (nearest if has_state else length - 1) <= cached_tokens <= length
-        assert rig.engine.checkpoints.ram_bytes or not has_state
+        assert not has_state or rig.engine.checkpoints.ram_bytes
 
 
 @pytest.mark.parametrize("ram_bytes", [0, None])

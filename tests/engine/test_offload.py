@@ -3,23 +3,28 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import WITH_NEW_STATE, write_tiny_model
 from warmslot.kernels.cpu.runner import CpuRunner
 from warmslot.kernels.interface import EngineLimits, Inserted, SequenceChunk
 from warmslot.kernels.ops import Experts
 from warmslot.kernels.sampler_io import SamplerInput, SamplerParams
 from warmslot.loading.model import open_model
 from warmslot.loading.offload import Offload, host_layers
+from warmslot.models.architecture import kv_shape
 from warmslot.settings import Settings
 
 LIMITS = EngineLimits(batch_tokens=64, sequences=2, context_tokens=128, pages=4, states=3)
+WITH_TWO_ATTENTION_LAYERS = {
+    "nemotron3": {"hybrid_override_pattern": "M*EM*"},
+    "granite4_h": {"num_hidden_layers": 4, "layer_types": ["mamba", "attention"] * 2},
+}
 DRAW = SamplerInput(SamplerParams(top_logprobs=3))
 
 
 @pytest.fixture(scope="module")
 def weights_of(tmp_path_factory):
-    return lambda family: (
-        open_model(Settings.of(model=str(write_tiny_model(tmp_path_factory.mktemp(family), family)))).weights
+    return lambda family, **changes: (
+        open_model(Settings.of(model=str(write_tiny_model(tmp_path_factory.mktemp(family), family, **changes)))).weights
     )
 
 
@@ -28,6 +33,16 @@ def on_cpu(offload):
         return CpuRunner(ops, kv, LIMITS, threads=1)
 
     return closing(offload.runner(build, build(offload.device_ops(), offload.device_kv)))
+
+
+@pytest.mark.parametrize("family", WITH_NEW_STATE)
+def test_a_model_with_new_kinds_of_state_can_be_split_at_each_of_its_points(weights_of, family):
+    weights = weights_of(family, **WITH_TWO_ATTENTION_LAYERS.get(family, {}))
+    count = len(weights.spec.layers)
+    cuts = {host_layers(weights.spec, on_gpu) for on_gpu in range(count)} - {0, count}
+    assert cuts and cuts <= set(weights.spec.split_points())
+    for cut in cuts:
+        require_equal_to_the_whole(weights, Offload(weights, cut, 0))
 
 
 def first_steps(runner):
@@ -41,13 +56,16 @@ def first_steps(runner):
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_moe", "gpt_oss", "gemma3", "gemma4"])
 def test_a_split_model_equals_the_whole_and_takes_its_blobs(weights_of, family):
     weights = weights_of(family)
-    offload = Offload(weights, min(2, len(weights.spec.layers) // 2), 0)
+    require_equal_to_the_whole(weights, Offload(weights, min(2, len(weights.spec.layers) // 2), 0))
+
+
+def require_equal_to_the_whole(weights, offload):
     with on_cpu(Offload(weights, 0, 0)) as whole, on_cpu(offload) as split:
         assert first_steps(split) == first_steps(whole)
         assert split.numerics != whole.numerics
         split.write_rows(2, 0, whole.read_rows(0, 40))
         split.copy_page(2, 3)
-        if offload.device_kv.has_state:
+        if kv_shape(weights.spec).has_state:
             assert split.read_state(0, 40) == whole.read_state(0, 40)
             split.write_state(1, 40, whole.read_state(0, 40))
             split.copy_state(1, 2, 40)

@@ -70,17 +70,6 @@ def test_granites_experts_under_the_names_of_transformers_5(tmp_path):
     assert contents_of(load(folder).weights) == expected
 
 
-def test_a_mamba_layer_is_refused_by_name(tmp_path):
-    folder = write_tiny_model(tmp_path / "model", "granite4")
-    keys = {"block_count": 2, "embedding_length": 64, "context_length": 64, "attention.head_count": 4}
-    keys = {f"granitehybrid.{key}": value for key, value in (keys | {"attention.head_count_kv": [2, 0]}).items()}
-    path = write_gguf(folder, tmp_path / "m.gguf", metadata=keys | {"general.architecture": "granitehybrid"})
-    assert "layer 1 is a Mamba layer" in refusal(path)
-    for types, first in (["attention", "mamba"], 1), (["full_attention", "linear_attention"], 1), (None, 0):
-        edit_json(folder / "config.json", layer_types=types)
-        assert f"layer {first} is a Mamba layer" in refusal(folder)
-
-
 def test_smollm3_with_other_layers_without_rope_and_a_window_in_those(tmp_path):
     changes = {"no_rope_layers": [0, 1, 1, 0, 1], "use_sliding_window": True, "sliding_window": 24}
     folder = write_tiny_model(tmp_path, "smollm3", **changes)

@@ -19,6 +19,7 @@ from warmslot.models.overrides import Overrides
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 64).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+WITHOUT_ROPE = "inkling2", "nemotron3", "granite4_h"
 YARN_FLAGS = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 1024"
 SOURCES = ["folder", "gguf"]
 
@@ -69,7 +70,14 @@ def test_flags_give_the_logits_of_transformers_under_the_same_scaling(files, tmp
     assert "ignoring" not in caplog.text
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITHOUT_ROPE)
+def test_a_family_without_rope_says_that_it_ignores_the_flags(files, family, caplog):
+    for path in files(family).values():
+        assert launched(path, YARN_FLAGS).weights.spec == launched(path).weights.spec
+    assert caplog.text.count("ignoring --rope-scale:") == 2
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITHOUT_ROPE])
 def test_every_family_is_scaled_alike_from_both_formats(files, family):
     """Window layers keep their RoPE where llama.cpp gives them one of their own."""
     scaled = []

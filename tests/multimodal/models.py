@@ -22,16 +22,16 @@ MARKERS = {
 }
 QWEN3_VL = "qwen3vl", "qwen3vlmoe"
 DEEPSTACK_BLOCKS = [1, 2]  # of four
-MARKERS |= dict.fromkeys(QWEN3_VL, MARKERS["qwen"])
+MARKERS |= dict.fromkeys([*QWEN3_VL, "qwen4"], MARKERS["qwen"])
 _TEMPLATES = {"smol": "smolvlm.jinja", "qwen": "qwen3_5_nothink.jinja"} | dict.fromkeys(QWEN3_VL, "qwen3_vl.jinja")
-_TEMPLATES["pixtral"] = "mistral_medium_3_5.jinja"
+_TEMPLATES |= {"pixtral": "mistral_medium_3_5.jinja", "qwen4": "qwen3_5_nothink.jinja"}
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.5, 0.4]}
 _PREPROCESSORS = {
     "smol": {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}},
     "qwen": {"size": {"shortest_edge": 4 * CELL**2, "longest_edge": 300 * CELL**2}, "patch_size": 4, "merge_size": 2},
     "pixtral": {"size": {"longest_edge": 12 * CELL}, "patch_size": 4},
 }
-_PREPROCESSORS |= dict.fromkeys(QWEN3_VL, _PREPROCESSORS["qwen"])
+_PREPROCESSORS |= dict.fromkeys([*QWEN3_VL, "qwen4"], _PREPROCESSORS["qwen"])
 
 
 def write_vision_model(folder, family, seed=0, edit_config=None):
@@ -57,7 +57,7 @@ def write_vision_model(folder, family, seed=0, edit_config=None):
             parameter.data = torch.linspace(-5, -1, len(noise))
         else:
             is_norm = "norm" in name or "ln_pre" in name
-            adds_one = family == "qwen" and "language_model" in name and "linear_attn" not in name
+            adds_one = family in ("qwen", "qwen4") and "language_model" in name and "linear_attn" not in name
             parameter.data = 0.3 * noise + (is_norm and name.endswith("weight") and not adds_one)
     model.save_pretrained(folder)
     if family == "qwen3vlmoe":
@@ -100,6 +100,8 @@ def _config(family, token_id):
         )
     tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 36}
     kind, own = transformers.Qwen3_5Config, FAMILIES["qwen3_5"]
+    if family == "qwen4":
+        kind, own = transformers.Qwen4ExpConfig, FAMILIES["qwen4_exp"]
     if family in QWEN3_VL:
         tower |= {"depth": 4, "deepstack_visual_indexes": DEEPSTACK_BLOCKS}
         rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}

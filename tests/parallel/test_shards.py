@@ -63,14 +63,16 @@ def require_equal(weights, ranks, folder):
     assert each_rows[-1] == rows and np.isfinite(np.frombuffer(rows[-2], np.float32)).all()
     blobs = ShardBlobs(weights.spec, kv_shape(weights.spec), [kv_shape(shard.spec) for shard in shards])
     assert blobs.tokens.join(pages) == page and blobs.tokens.split(page) == list(pages)
-    assert blobs.join_state(states, 76) == state and blobs.split_state(state, 76) == list(states)
+    compared = slice(-1 if weights.spec.ngrams else 0, None)  # only the last rank's history has the tokens
+    assert blobs.join_state(states, 76) == state and blobs.split_state(state, 76)[compared] == list(states[compared])
     return Counter(type(op) for op in build_ops(shards[0]))
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama3", "mistral", "qwen3_next"}))
 def test_each_family_on_two_ranks(tmp_path, family):
     sizes = {"intermediate_size": 128} | ({"shared_intermediate_size": 128} if family == "granite4" else {})
-    assert require_equal(weights_of(write_tiny_model(tmp_path, family, **sizes)), 2, tmp_path)[ops.GatherColumns]
+    found = require_equal(weights_of(write_tiny_model(tmp_path, family, **sizes)), 2, tmp_path)
+    assert found[ops.SumRanks if family == "inkling2" else ops.GatherColumns]  # only its experts are dealt out
 
 
 @pytest.mark.parametrize(("ranks", "sums", "gathers"), [(2, 4, 0), (4, 2, 4), (8, 0, 8)])

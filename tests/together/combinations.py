@@ -47,6 +47,7 @@ def draw(rng, kv_types, families):
 @cache
 def model_folder(scratch, family):
     sizes = {} if "kv_lora_rank" in WITH_NEW_STATE.get(family, ()) else {"head_dim": 64}
+    sizes |= {"swa_head_dim": 64} if family == "inkling2" else {}
     folder = write_tiny_model(scratch / family, family, context=1024, **sizes)
     return add_head(folder) if family.startswith("qwen3_5") else folder
 

@@ -29,7 +29,7 @@ def build_decoder(g: Graph, hidden_states: bool = False, has_assistant: bool = F
     if hidden_states:  # they need the last halves of blocks again, this time for every row
         step, g.ops = g.ops, []
         build_halves(g, _halves(g)[1], stream)
-        out = family.after_blocks(g, stream)
+        out = family.after_blocks(g, stream) if g.has_ends else stream
         g.ops = [*step, ops.HiddenStates(stream, tuple(g.ops), out)]
 
 
