@@ -42,6 +42,7 @@ IN_EVERY_TYPE: dict[str, dict[str, Any]] = {
 """These families also go through split files and every weight type, with changes to their tiny configurations."""
 
 CHANGES = IN_EVERY_TYPE | {
+    "qwen4_exp": {"hidden_size": 128},  # llama.cpp takes the n-gram embeddings to be as wide as the model
     "mistral": {"sliding_window": None},  # the converter leaves that window out
     "gemma3": {"num_hidden_layers": 6, "layer_types": None},  # llama.cpp takes every sixth layer to have no window
 }

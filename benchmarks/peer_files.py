@@ -7,6 +7,7 @@ from pathlib import Path
 from warmslot.bench.endpoint import BenchError
 
 # The converter expects each family's own vocabulary, and all tiny models have the same byte-level one.
+# It also reads config.json through transformers, which gives Qwen4's layers a type that the converter does not know.
 _WITH_TINY_VOCABULARY = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
@@ -18,6 +19,13 @@ def prepare_tiny_metadata(self, vocab_only):
     self.set_vocab = self._set_vocab_gpt2
     prepare_metadata(self, vocab_only)
 model.prepare_metadata = prepare_tiny_metadata
+load_hparams = model.load_hparams
+def load_as_published(*arguments, **more):
+    config = load_hparams(*arguments, **more)
+    if "indexed_attention" in (config.get("layer_types") or ()):
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    return config
+conversion.base.ModelBase.load_hparams = staticmethod(load_as_published)
 convert_hf_to_gguf.main()
 """
 

@@ -19,6 +19,10 @@ def as_published(folder):
         config["layer_types"] = ["attention" if "full" in kind else "mamba" for kind in config["layer_types"]]
     elif config["model_type"] == "qwen4_exp_text":
         config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+        tensors |= _qwen4_head(config, tensors)
+    elif config["model_type"] in ("glm4_moe_lite", "nemotron_h"):
+        config["num_nextn_predict_layers"] = 1
+        tensors |= (_nemotron_head if "layers_block_type" in config else _glm_head)(config, tensors)
     elif config["model_type"] == "inkling2_loop_text":
         names = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
         names |= {name: name for name in ("num_passes", "gate_rank")}
@@ -50,6 +54,40 @@ def _head_tensors(config, tensors):
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         draft[f"mtp.{norm}.weight"] = np.zeros(hidden, np.float32)
     return draft
+
+
+def _copied(tensors, module, to):
+    return {to + name.partition(module)[2]: values for name, values in tensors.items() if module in name}
+
+
+def _head_inputs(config, stem):
+    hidden = config["hidden_size"]
+    norms = dict.fromkeys((f"{stem}enorm.weight", f"{stem}hnorm.weight"), np.ones(hidden, np.float32))
+    return norms | {f"{stem}eh_proj.weight": np.ones((hidden, 2 * hidden), np.float32)}
+
+
+def _qwen4_head(config, tensors):
+    hidden, block = config["hidden_size"], f"layers.{config['layer_types'].index('full_attention')}."
+    head = _copied(tensors, block, "mtp.layers.0.") | _copied(tensors, "connection_mixer", "mtp.hyper_connection_mixer")
+    for part, streams in ("embedding", 1), ("hidden", config["hc_count"]):
+        head[f"mtp.fc_{part}.weight"] = np.eye(hidden, dtype=np.float32)
+        head[f"mtp.pre_fc_norm_{part}.weight"] = np.zeros(streams * hidden, np.float32)
+    return head
+
+
+def _glm_head(config, tensors):
+    count = config["num_hidden_layers"]
+    head = _copied(tensors, f"layers.{count - 1}.", stem := f"model.layers.{count}.") | _head_inputs(config, stem)
+    for module, name in ("model.norm", "shared_head.norm"), ("lm_head", "shared_head.head"), ("embed_tokens",) * 2:
+        head |= _copied(tensors, module, stem + name)
+    return head
+
+
+def _nemotron_head(config, tensors):
+    head = _head_inputs(config, "mtp.layers.0.") | _copied(tensors, "norm_f", "mtp.layers.1.final_layernorm")
+    for at, kind in enumerate(("full_attention", "moe")):
+        head |= _copied(tensors, f"layers.{config['layers_block_type'].index(kind)}.", f"mtp.layers.{at}.")
+    return head
 
 
 def _as_qwen35(config, tensors):

@@ -352,7 +352,7 @@ def write_tiny_model(
         elif name.endswith("correction_bias"):
             buffer.uniform_(-0.2, 0.2, generator=generator)
     transformers.logging.disable_progress_bar()
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if sharded else "1GB")
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="60KB" if sharded else "10GB")
     write_tokenizer(folder)
     return folder
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.models.support import contents_of, edit_json, load, refusal
-from tests.models.test_families import edit_tensors, matches
+from tests.models.support import edit_json, load, refusal
+from tests.models.test_families import matches
 from tests.tiny_models import write_gguf, write_tiny_model
 from warmslot.models.architecture import kv_shape
 
@@ -41,18 +41,6 @@ def test_an_older_gguf_file_with_one_matrix_for_keys_and_values(folder, tmp_path
     keys = {"key_length": 64, "value_length": 32, "key_length_mla": None, "value_length_mla": None, "head_count_kv": 4}
     metadata = {f"deepseek2.attention.{key}": value for key, value in keys.items()}
     assert matches(load(write_gguf(folder, tmp_path / "m.gguf", "f32", metadata=metadata, edit=join)).weights, folder)
-
-
-def test_the_mtp_layer_of_a_checkpoint_is_left_out(folder):
-    def add_head(tensors):
-        tensors |= {name.replace(".2.", ".3.", 1): tensors[name] for name in tensors if "layers.2." in name}
-        for name in "eh_proj", "enorm", "hnorm", "shared_head.norm", "shared_head.head", "embed_tokens":
-            tensors[f"model.layers.3.{name}.weight"] = np.ones((64, 64), np.float32)
-
-    expected = contents_of(load(folder).weights)
-    edit_tensors(folder, add_head)
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
-    assert contents_of(load(folder).weights) == expected
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def zeros(tmp_path):
     return str(tmp_path / "zeros")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_qwen35_with_its_prefixes_fused_experts_and_mtp_block(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "inkling2", "glm4_lite", "nemotron3"])
+def test_published_prefixes_fused_experts_and_mtp_blocks_change_nothing(tmp_path, family):
     folder = write_tiny_model(tmp_path, family)
     plain = weights_digest(load(folder).weights)
     assert weights_digest(load(as_published(folder)).weights) == plain

@@ -58,7 +58,9 @@ def relative(
     rng, vectors, sinks = np.random.default_rng(0), Buffer(16 * heads.queries), Buffer(heads.queries)
     (*op_list, attention), kv, qkv, out = attention_ops(rng, heads)
     assert isinstance(attention, ops.Attention)
-    op_list.append(replace(attention, relative=vectors, row_sinks=sinks, distances=floats(rng, extent, 16) / 4))
+    op_list.append(
+        replace(attention, relative=vectors, row_sinks=sinks, distances=floats(rng, extent, 16, deviation=0.25))
+    )
     inputs = {each: floats(rng, sum(chunks), each.width) for each in (qkv, vectors, sinks)}
     _check(backend, _Layer(op_list, replace(kv, format=kv_format), inputs, out), chunks)
 

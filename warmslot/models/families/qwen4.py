@@ -76,7 +76,7 @@ class Qwen4(Qwen35):
         "ple.ple_embedding.ngram_heads_vocab_sizes": "ple_sizes",
     }
     has_mtp_head = False
-    attention_types = ("full_attention", "indexed_attention")
+    attention_types = ("full_attention", "indexed_attention", "qwen_sparse_attention")
 
     def from_hf(self, config: HfConfig) -> ModelSpec:
         config.require_activation("output_gate_type", ("silu", "sigmoid"))
