@@ -98,8 +98,7 @@ class Lowering(AttentionLowering):
     def _compare_parts(self, op: ops.CompareParts, later: Sequence[Op]) -> None:
         size, out = op.x.width // op.out.width, self._target(op.out, F32)
         where = {"x": self._source(op.x), "y": self._source(op.y), "out": out.data, "stride": out.stride}
-        threads = rows.threads_for(size, rows.NORM_THREADS)
-        self._emit_kernel(op.out, parts.compare_parts, op.out.width, threads, size=size, **where)
+        self._emit_kernel(op.out, parts.compare_parts, op.out.width, rows.threads_for(size), size=size, **where)
 
     @_add.register
     def _attend_to_parts(self, op: ops.AttendToParts, later: Sequence[Op]) -> None:

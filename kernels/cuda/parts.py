@@ -116,7 +116,7 @@ def clip_length(x: Source, weight: Floats, size: int, width: int, how: Clipping,
         put_4(out, row, column, times(four, factor), live)
 
 
-@kernel(NORM_THREADS, lockstep=True, shared_bytes=_SUM_BYTES)
+@kernel(THREADS, lockstep=True, shared_bytes=_SUM_BYTES)
 def compare_parts(x: Source, y: Source, size: int, out: Floats, stride: int) -> None:
     """A block has one part of one row."""
     p.follow_previous_kernel()

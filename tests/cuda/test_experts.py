@@ -58,7 +58,7 @@ def test_a_step_that_fails_midway_leaves_no_routes_behind(monkeypatch):
     inputs = {buffer: floats(rng, 1, buffer.width) for buffer in (op.x, op.scores, op.out)}
     with CUDA.references([op], replace(ROOM, batch_tokens=1)) as references:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(experts.activate, "launch", lambda *_, **__: 1 / 0)
+            patch.setattr(experts.activate_pairs, "launch", lambda *_, **__: 1 / 0)
             references.tested.run([SequenceChunk([0], 0, [0])])
         references.compare([SequenceChunk([0], 0, [0])], inputs, op.out, 8e-3)
 

@@ -17,6 +17,10 @@ def test_the_digest_and_the_list_of_kernels_cover_every_subfolder(monkeypatch):
     assert sources < hashed
 
 
+def test_no_two_kernels_have_the_name_under_which_they_are_cached():
+    assert len({kernel.name for kernel in shipped_kernels()}) == len(shipped_kernels())
+
+
 @pytest.mark.parametrize("damage", [lambda kept: b"", lambda kept: kept[:-1], lambda kept: kept[:-1] + b"?"])
 def test_a_damaged_entry_is_made_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -191,7 +191,7 @@ def _activated(gate: Any, up: Any, how: Any) -> Any:
 
 
 @kernel(THREADS, lockstep=True)
-def activate(products: Floats, width: int, routes: Routes, biases: Biases, how: Activation, out: Target) -> None:
+def activate_pairs(products: Floats, width: int, routes: Routes, biases: Biases, how: Activation, out: Target) -> None:
     p.follow_previous_kernel()
     pair, column, live = place(width)
     expert = _own_expert(routes, pair)
@@ -277,7 +277,7 @@ class MoeLayer:
             storage.reserve(name, count)
         tiles = {tile_pairs_for(count, op.scores.width) for count in (op.used, pairs)}
         matmuls = [expert_matmul.KERNELS[part.type, tile] for part in (*self._ups, self._down) for tile in tiles]
-        self.kernels = [route, activate, add_experts, *matmuls]
+        self.kernels = [route, activate_pairs, add_experts, *matmuls]
         if any(part.order is not None for part in (*self._ups, self._down)):
             storage.reserve(ordering.SCRATCH, pairs * max(op.x.width, width) // 2)
             self.kernels.append(order_for_experts)
@@ -316,7 +316,7 @@ class MoeLayer:
             self._multiply(part, operands, routes, groups, op.used)
         shared: dict[str, Any] = {"products": products, "routes": routes, "biases": self._biases}
         activated = Target(scratch["activated"], width, input_form(down.type))
-        activate.launch(*by_parts(pairs, width), width=width, how=self._activation, out=activated, **shared)
+        activate_pairs.launch(*by_parts(pairs, width), width=width, how=self._activation, out=activated, **shared)
 
         operands = Operands.of(down, op.out.width, activated.data, width, pairs, products, op.out.width)
         self._multiply(down, operands, routes, groups, 1)

@@ -20,14 +20,18 @@ from warmslot.kernels.reference.comparisons import (
     act_order,
     adapters,
     assistant,
+    attention_kinds,
     decoder,
     drafts,
     encoders,
+    history,
     kv_quant,
     mixed_kv,
     moe,
     operations,
     overlap,
+    parts,
+    states,
     two_way,
     wide_rows,
 )
@@ -121,6 +125,28 @@ def test_layers_with_their_own_heads_and_shared_kv():
 def test_what_an_assistant_needs():
     assistant.clustered_logits(CUDA, "q4_0", 35, 64, [2])
     assistant.borrowed_kv(CUDA, QUANTISED, 3, [3])
+
+
+def test_residual_streams_and_the_history():
+    parts.streams(CUDA, 160)
+    history.looking_back(CUDA, 32, [(1, 9), (7, 1)])
+
+
+def test_mamba_and_sigmoid_routing():
+    states.linear_attention(CUDA, RecurrentShape(1, 1, 48, 2, 16, 4, is_mamba=True), [(5, 1), (1, 1)])
+    moe.experts(CUDA, Mixture(("q4_0",) * 3, 36, 3, 32, 32, groups=4, is_capped=True), [2])
+    moe.experts(CUDA, Mixture(("q4_0",) * 3, 4, 2, 32, 32, groups=1, is_gated=False), [2])
+
+
+def test_latent_attention():
+    attention_kinds.latent(CUDA, 2, 512, 64, [66, 1])
+    parts.matmul_by_head(CUDA, "q4_0", 2, 32, 64, [1, 70])
+
+
+def test_sparse_and_relative_attention():
+    attention_kinds.sparse(CUDA, Heads(2, 1, 48), 3, [66, 1])
+    attention_kinds.sparse(CUDA, Heads(1, 1, 64), 3, [40, 1], QUANTISED)
+    attention_kinds.relative(CUDA, Heads(2, 1, 48, 40, sliding=True), 21, [66, 1])
 
 
 def test_experts_in_both_tiles():
