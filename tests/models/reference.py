@@ -52,7 +52,7 @@ def reference_model(folder):
 
 
 def reference_logits(folder, tokens, quantised=None):
-    """Inkling's stages have no residual around them, so random ones multiply any error. It gets our KV's rounding."""
+    """Inkling's segments have no residual around them, so random ones multiply any error. It gets our KV's rounding."""
     model, update = reference_model(folder), transformers.Cache.update
 
     def in_f16(cache, keys, values, *others, **more):

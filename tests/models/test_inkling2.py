@@ -66,7 +66,7 @@ def test_experts_in_nvfp4_and_mxfp8_keep_their_values(tmp_path):
     ("changes", "cause"),
     [
         ({"loop_layer_index_end": 5}, "within 4"),
-        ({"n_layers_per_attn_res_block": 2}, "whole stages of 2"),
+        ({"n_layers_per_attn_res_block": 2}, "whole segments of 2"),
         ({"loop_layer_index_end": 4}, "does not fit 3 looped blocks"),
         ({"scoring_func": "softmax"}, "softmax"),
     ],

@@ -179,7 +179,7 @@ class StreamsSpec:
 
     count: int = 1
     rank: int = 0  # that of the matrices from which the gates of the mixing come
-    stage_blocks: int = 0  # if the blocks take turns in adding to the streams, how many add to each
+    segment_blocks: int = 0  # if the blocks take turns in adding to the streams, how many add to each
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Inkling-2-Mini, whose middle blocks run several times. Each pass is a layer with KV of its own.
 
-The blocks form *stages*, each of which adds to a residual stream of its own. A half of a block reads a softmax-weighted
+The blocks form *segments*, each of which adds to a residual stream of its own. A half of a block reads a softmax-weighted
 mean of the streams so far, and from the second pass on also a *message* from the streams of the pass before.
 
-The streams lie in this order: the current stage's, the embeddings, each finished stage's, and those of the pass before.
+The streams lie in this order: the current segment's, the embeddings, each finished segment's, and those of the pass before.
 """
 
 import re
@@ -137,12 +137,12 @@ class Inkling2Loop(Family):
             LayerSpec(local if each else whole, ffn) for each in are_local or all_but_every(6, config.layer_count)
         ]
         spec = config.spec(blocks, logit_cap=config.positive("final_logit_softcapping", 30))
-        rank, stage_blocks = (
+        rank, segment_blocks = (
             own.size("gate_rank", config.size("loop_gate_rank", 64)),
             config.count("n_layers_per_attn_res_block", 6),
         )
         spec = replace(spec, vocab_size=config.size("unpadded_vocab_size"))
-        return _looped(spec, loop, rank, stage_blocks, config.count("conv_kernel_size", 4))
+        return _looped(spec, loop, rank, segment_blocks, config.count("conv_kernel_size", 4))
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
         relative = RelativeSpec(
@@ -213,11 +213,11 @@ class Inkling2Loop(Family):
         return streams
 
     def mixer(self, g: Graph, stream: Buffer) -> None:
-        own, block, stage_blocks = g.layer.mixer, _block(g), g.spec.streams.stage_blocks
+        own, block, segment_blocks = g.layer.mixer, _block(g), g.spec.streams.segment_blocks
         assert isinstance(own, AttentionSpec) and g.index is not None
         if g.index and block < g.spec.block_of(g.index - 1) + 1:
             _start_pass(g, stream)
-        finished = -(-block // stage_blocks)
+        finished = -(-block // segment_blocks)
         queries = g.vector("attn_res_query.weight", 1 if own.window else 3, g.spec.hidden_size) if block else None
         inputs: list[Buffer] = []
         for at, reader in enumerate("qkv"):
@@ -232,15 +232,15 @@ class Inkling2Loop(Family):
             inputs.append(
                 g.norm("attn_norm" if own.window else f"attn_{reader}_inp_norm", x, g.buffer(f"for {reader}", x))
             )
-        result, starts_stage = _attention(g, own, *inputs), block % stage_blocks == 0
-        if starts_stage:
+        result, starts_segment = _attention(g, own, *inputs), block % segment_blocks == 0
+        if starts_segment:
             _copy_stream(g, stream, 0, 1 + finished)
-        _convolve(g, "attn_post_conv", result, result.width, stream, residual=not starts_stage)
+        _convolve(g, "attn_post_conv", result, result.width, stream, residual=not starts_segment)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
         [query], finished = (
             g.vector("ffn_res_query.weight", 1, g.spec.hidden_size),
-            _block(g) // g.spec.streams.stage_blocks + 1,
+            _block(g) // g.spec.streams.segment_blocks + 1,
         )
         result = g.experts(g.norm("ffn_norm", _read(g, stream, finished, query, "ffn")))
         _convolve(g, "ffn_post_conv", result, result.width, stream, residual=True)
@@ -258,17 +258,19 @@ def _windowed(attention: AttentionSpec, relative: RelativeSpec, window: int) -> 
     return replace(attention, window=window, relative=replace(relative, extent=window, growth=0.0, period=1))
 
 
-def _looped(spec: ModelSpec, loop: _Loop, rank: int, stage_blocks: int, taps: int) -> ModelSpec:
+def _looped(spec: ModelSpec, loop: _Loop, rank: int, segment_blocks: int, taps: int) -> ModelSpec:
     """Turns a spec with a layer for each block into one with a layer for each pass."""
     blocks, (start, stop, passes) = range(len(spec.layers)), loop
-    if not start < stop <= len(blocks) or start % stage_blocks or stop % stage_blocks:
+    if not start < stop <= len(blocks) or start % segment_blocks or stop % segment_blocks:
         raise StartupError(
-            f"the loop over blocks {start} to {stop - 1} must be whole stages of {stage_blocks}, within {len(blocks)}"
+            f"the loop over blocks {start} to {stop - 1} must be whole segments of {segment_blocks}, within {len(blocks)}"
         )
     widths = {at: 2 * (each.kv_heads * each.head_size + spec.hidden_size) for at, each in spec.attention.items()}
     order = [*blocks[:start], *[*blocks[start:stop]] * passes, *blocks[stop:]]
     layers = tuple(replace(spec.layers[at], block=at, history_width=widths[at]) for at in order)
-    streams = StreamsSpec(1 + -(-len(blocks) // stage_blocks) + (stop - start) // stage_blocks, rank, stage_blocks)
+    streams = StreamsSpec(
+        1 + -(-len(blocks) // segment_blocks) + (stop - start) // segment_blocks, rank, segment_blocks
+    )
     return replace(spec, layers=layers, streams=streams, history_tokens=max(1, taps - 1))
 
 
@@ -299,7 +301,7 @@ def _has_messages(g: Graph) -> bool:
 
 
 def _first_of_messages(spec: ModelSpec) -> int:
-    return 1 + -(-len(spec.blocks) // spec.streams.stage_blocks)
+    return 1 + -(-len(spec.blocks) // spec.streams.segment_blocks)
 
 
 def _copy_stream(g: Graph, stream: Buffer, source: int, target: int) -> None:
@@ -310,7 +312,7 @@ def _copy_stream(g: Graph, stream: Buffer, source: int, target: int) -> None:
 def _start_pass(g: Graph, stream: Buffer) -> None:
     """Keeps the streams that the last pass has made for its messages, and goes back to the stream before the loop."""
     before, targets = (
-        1 + _block(g) // g.spec.streams.stage_blocks,
+        1 + _block(g) // g.spec.streams.segment_blocks,
         range(_first_of_messages(g.spec), g.spec.streams.count),
     )
     for source, target in zip([*range(before + 1, before + len(targets)), 0], targets, strict=True):
