@@ -67,6 +67,6 @@ class Weight:
             values = np.take_along_axis(values, order.repeat(self.rows // len(order), 0), 1)
         return values
 
-    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Returns the rows with these numbers. A table that stays on disk reads only those."""
-        return self.read_floats()[rows]
+    def row_picker(self) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
+        """Returns a function that gives the rows with some numbers. A table that stays on disk reads only those."""
+        return lambda rows: self.read_floats()[rows]

@@ -240,7 +240,7 @@ class Lowering:
 
     @_lower.register
     def _look_up_ngrams(self, op: ops.LookUpNgrams) -> None:
-        self.inputs.ngrams.append((op, self.plan.array(op.out)[:, : op.out.width]))
+        self.inputs.ngrams.append((self.states.history.ngram_reader(op), self.plan.array(op.out)[:, : op.out.width]))
 
     @_lower.register
     def _convolve(self, op: ops.Convolve) -> None:

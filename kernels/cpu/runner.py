@@ -20,7 +20,7 @@ from warmslot.kernels.sampler_io import SamplerOutput
 if TYPE_CHECKING:
     from warmslot.kernels.ranks.group import Group
 
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5
 """Raise it with any change that can alter a bit of KV: another rounding, order of a sum, split length or approximation.
 
 It goes into the hashes of stored pages. Otherwise old KV would mix with new, and results would depend on the cache.

@@ -137,8 +137,8 @@ class Lowering(AttentionLowering):
 
     @_add.register
     def _look_up_ngrams(self, op: ops.LookUpNgrams, later: Sequence[Op]) -> None:
-        out = self._target(op.out, F32).data[:, : op.out.width]
-        self._loaders.append(lambda batch: device.upload(out, self.states.history.look_up(op, batch)))
+        out, read = self._target(op.out, F32).data[:, : op.out.width], self.states.history.ngram_reader(op)
+        self._loaders.append(lambda batch: device.upload(out, read(batch)))
 
     @_add.register
     def _matmul_by_head(self, op: ops.MatmulByHead, later: Sequence[Op]) -> None:

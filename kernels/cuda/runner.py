@@ -26,7 +26,7 @@ from warmslot.kernels.progress import Progress
 from warmslot.kernels.ranks.group import Group
 from warmslot.kernels.sampler_io import SamplerInput, SamplerOutput
 
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5
 """Raise it with any change that can alter a bit of KV, since it is part of every page hash."""
 
 MOST_GRAPHS = 128

@@ -4,7 +4,7 @@ The row of the token at a position lies in the slot `position % capacity`. There
 rejecting drafts takes no work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import HistoryShape
 from warmslot.kernels.ops import LookUpNgrams
+
+ReadNgrams = Callable[[Sequence[SequenceChunk]], NDArray[np.float32]]
 
 PLACE_FIELDS = 4
 STATE, POSITION, BEFORE, AFTER = range(PLACE_FIELDS)
@@ -48,16 +50,19 @@ class History:
             self._tokens[state, slots] = filled[:, 0]
         return rows
 
-    def look_up(self, op: LookUpNgrams, batch: Sequence[SequenceChunk]) -> NDArray[np.float32]:
-        """Returns the operation's result, and adds the batch's tokens to the history."""
+    def ngram_reader(self, op: LookUpNgrams) -> ReadNgrams:
+        """Returns a function that gives the operation's result for a batch, and adds its tokens to the history."""
+        pick = op.table.row_picker()
+        return lambda batch: pick(self._table_rows(op, batch).ravel()).reshape(-1, op.out.width)
+
+    def _table_rows(self, op: LookUpNgrams, batch: Sequence[SequenceChunk]) -> NDArray[np.int64]:
         hashing = op.hashing
         ngrams = np.concatenate([self._ngrams(op, chunk) for chunk in batch])
         is_cut = np.logical_or.accumulate(ngrams[:, 1:] == hashing.separator, axis=1)
         ngrams[:, 1:][is_cut] = hashing.separator
         hashes = np.bitwise_xor.accumulate(ngrams * hashing.multipliers, axis=1)[:, 1:]
         sizes, offsets = np.array([hashing.sizes, hashing.offsets], np.int64)
-        rows: NDArray[np.int64] = hashes.repeat(len(sizes) // hashes.shape[1], axis=1) % sizes + offsets
-        return op.table.pick_floats(rows.ravel()).reshape(len(rows), -1)
+        return hashes.repeat(len(sizes) // hashes.shape[1], axis=1) % sizes + offsets
 
     def _ngrams(self, op: LookUpNgrams, chunk: SequenceChunk) -> NDArray[np.int64]:
         """Returns a row for each of the chunk's tokens, with that token first and then those before it."""

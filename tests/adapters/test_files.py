@@ -55,6 +55,28 @@ def test_two_adapters_give_the_merged_model(tmp_path, family):
     assert np.array_equal(plain, logits(load(model, context_tokens=64).weights))
 
 
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen4_exp", "[qo]_proj|ple.key"),
+        ("inkling2", "wq_du"),
+        ("glm4_lite", "[qo]_.*proj|mqa"),
+        ("nemotron3", "_proj"),
+    ],
+)
+def test_an_adapter_on_new_kinds_of_layers_gives_the_merged_model(tmp_path, family, targets):
+    """With few heads, an indexer gives several groups a score of 0, and transformers breaks such ties by chance."""
+    model = write_tiny_model(tmp_path / "model", family, **{"indexer_n_heads": 16} if family == "qwen4_exp" else {})
+    weights = load(model, loras=loras(adapter := write_peft(model, tmp_path / "peft", targets=targets))).weights
+    expected = reference_logits(write_merged(model, tmp_path / "merged", (adapter, 2)), TOKENS)
+    assert error_of(logits(weights, 1), expected) < TOLERANCES["f32"] < 0.1 < error_of(logits(weights), expected)
+
+
+def test_an_adapter_of_the_matrix_that_expands_a_latent_is_refused_by_name(tmp_path):
+    adapter = write_peft(model := write_tiny_model(tmp_path / "model", "glm4_lite"), tmp_path / "peft")
+    assert "kv_b_proj, and a matrix for each head" in refusal(model, loras=loras(adapter))
+
+
 def test_either_format_of_adapter_suits_either_format_of_model(model, tmp_path):
     folder, file = write_peft(model, tmp_path / "peft"), write_gguf(model, tmp_path / "model.gguf", "f32")
     adapters = folder, write_gguf_adapter(folder, file, tmp_path / "lora.gguf"), folder / "adapter_model.safetensors"

@@ -21,7 +21,7 @@ def complaint(settings, caplog):
 
 
 def test_a_head_that_is_missing_or_damaged_is_a_warning(folder_of, tmp_path, caplog):
-    assert "models have one, and this is a llama model" in complaint(drafted(folder_of("llama")), caplog)
+    assert " models, and this is a llama model" in complaint(drafted(folder_of("llama")), caplog)
     bare = write_tiny_model(tmp_path / "bare", "qwen3_5")
     for path in (bare, write_gguf(bare, tmp_path / "bare.gguf")):
         assert complaint(drafted(path), caplog) == f"cannot draft with an MTP head: {path.name} holds none"

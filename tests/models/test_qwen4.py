@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.models.reference import TOLERANCES
 from tests.models.support import edit_json, load, refusal, weights_digest, with_layers
-from tests.models.test_families import TOKENS, edit_tensors, logits_at_ends, matches
+from tests.models.test_families import TOKENS, edit_tensors, logits_at_ends, matches, on_cpu
 from tests.multimodal.models import write_vision_model
 from tests.multimodal.test_transformers import error_of_reply
 from tests.tiny_models import write_gguf, write_tiny_model
+from warmslot.kernels.errors import DeviceLostError
 from warmslot.models.loaders.tensors import StoredTensor
 
 KEEPS_ALL = {"indexer_budget": 128}  # or two of that model's groups would be within a rounding of each other
@@ -63,6 +64,24 @@ def test_the_table_is_read_by_rows_and_takes_no_memory(folder, tmp_path, monkeyp
     assert np.isfinite(logits_at_ends(weights)).all()
     assert len(read) > 20 and not any(name == TABLE or "ngram_embedding" in name for name in read)
     assert weights.matrices[TABLE].rows > 2000 and weights.matrices[TABLE].nbytes == 0
+
+
+def test_the_table_may_be_replaced_while_it_is_served_but_not_written_to(folder, tmp_path):
+    weights = load(path := write_gguf(folder, tmp_path / "m.gguf")).weights
+    expected = logits_at_ends(weights)
+
+    def then(change):
+        def build(op_list, kv):
+            runner = on_cpu(op_list, kv)
+            change()
+            return runner
+
+        return build
+
+    assert np.array_equal(logits_at_ends(weights, then(lambda: path.rename(tmp_path / "moved"))), expected)
+    (tmp_path / "moved").rename(path)
+    with pytest.raises(DeviceLostError, match="has changed since"):
+        logits_at_ends(weights, then(lambda: path.write_bytes(path.read_bytes())))
 
 
 def test_a_row_of_the_table_changes_the_digest(folder):

@@ -54,6 +54,8 @@ def with_adapter(weights: ModelWeights, path: Path) -> ModelWeights:
         for name, up in _arranged(spec, stored, pair.up, is_gguf).items():
             if name not in expected or not expected[name].is_matrix:
                 raise StartupError(f"it changes {stored}, which is no matrix of this {spec.architecture} model")
+            if len(expected[name].shape) > 2:
+                raise StartupError(f"it changes {stored}, and a matrix for each head or expert takes no adapter")
             if (shape := (up.shape[0], pair.down.shape[1])) != expected[name].shape:
                 raise StartupError(f"it is for another model: its {stored} is {shape}, and not {expected[name].shape}")
             _require_same_head_order(spec, name, is_gguf)

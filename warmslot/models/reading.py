@@ -143,7 +143,7 @@ def read_head(path: Path, model: ModelWeights, quantize: WeightType | None) -> M
         raise NoHeadError(f"{path.name} is not its assistant, which -md names")
     if not own.has_mtp_head:
         names = ", ".join(name for name, family in families().items() if family.has_mtp_head or family.assistants)
-        raise StartupError(f"only {names} models have one, and this is a {model.spec.architecture} model")
+        raise StartupError(f"it is supported only in {names} models, and this is a {model.spec.architecture} model")
     spec = head_spec(model.spec)
     if path.is_dir():
         tensors = arranged_hf(spec, _joined(path, spec, find_tensors(path, _OF_FIRST_HEAD)))

@@ -13,8 +13,7 @@ from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.interface import EngineLimits, SequenceChunk, adapter_scales, sampled_chunks
 from warmslot.kernels.kv_spec import KvShape
 from warmslot.kernels.low_rank import MAX_ADAPTERS
-from warmslot.kernels.ops import LookUpNgrams
-from warmslot.kernels.states.history import PLACE_FIELDS, row_places
+from warmslot.kernels.states.history import PLACE_FIELDS, ReadNgrams, row_places
 
 INSERTED = -1
 """Stands for a token whose row is already in the embedding's output before the step starts."""
@@ -59,7 +58,7 @@ class StepInputs:
         self.scans = np.zeros((limits.sequences, SCAN_FIELDS), np.int32)
         self.of_all, self.of_sampled = RowInputs(limits, kv, states), RowInputs(limits, kv, states)
         self.places = np.zeros((limits.batch_tokens, PLACE_FIELDS), np.int32)
-        self.ngrams: list[tuple[LookUpNgrams, NDArray[np.float32]]] = []  # with where their rows go
+        self.ngrams: list[tuple[ReadNgrams, NDArray[np.float32]]] = []  # with where their rows go
         self.has_axes = self.attends_sampled = False
         self.inserted: list[tuple[int, NDArray[np.float32]]] = []  # where the inserted rows go, from each column on
         self._scales: dict[bool, NDArray[np.float32]] = {}  # by whether they are for the sampled rows only
@@ -94,8 +93,8 @@ class StepInputs:
         self._load_inserted(batch, len(tokens))
         if self._kv.history.tokens:
             self.places[: len(tokens)] = row_places(batch)
-        for op, out in self.ngrams if tokens else ():
-            out[: len(tokens)] = self._states.history.look_up(op, batch)
+        for read, out in self.ngrams if tokens else ():
+            out[: len(tokens)] = read(batch)
         for sampled_only, scales in self._scales.items():
             scales[: len(sampled_rows if sampled_only else tokens)] = adapter_scales(batch, sampled_only)
 

@@ -12,4 +12,4 @@ def families() -> dict[str, Family]:
     """Maps GGUF's name of each architecture to its family."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    return {each.architecture: each() for each in classes if issubclass(each, Family) and each is not Family}
+    return {each.architecture: each() for each in classes if issubclass(each, Family) and "architecture" in vars(each)}

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from warmslot.errors import StartupError
 from warmslot.kernels.ops import Buffer
-from warmslot.models.families.llama import Llama
-from warmslot.models.families.mamba2 import convert_hf_mamba, gguf_mamba, hf_mamba, mamba_names, split_mamba
+from warmslot.models.families.mamba2 import WithMamba, gguf_mamba, hf_mamba, mamba_names
 from warmslot.models.graph import Graph
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
@@ -22,7 +21,7 @@ _DEFAULTS = {"max_position_embeddings": 2048}
 _MOE_DEFAULTS = _DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
-class Granite(Llama):
+class Granite(WithMamba):
     architecture = "granite"
     hf_defaults = {"granite": _DEFAULTS}
     hf_wrappers = {}
@@ -78,18 +77,7 @@ class Granite(Llama):
                 tensors.split(at, "ffn_gate_up_shexp", {"ffn_gate_shexp": size, "ffn_up_shexp": size})
         if not spec.experts:
             tensors.rename("_shexp.", ".")
-        convert_hf_mamba(tensors)
         super().arrange_hf(spec, tensors)
-
-    def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        split_mamba(spec, tensors)
-        super().split_fused(spec, tensors)
-
-    def mixer(self, g: Graph, stream: Buffer) -> None:
-        if g.layer.kv == "recurrent":
-            g.project("ssm_out", g.linear_attention(g.norm("attn_norm", stream)), add_to=stream)
-        else:
-            super().mixer(g, stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
         x, own = g.norm("ffn_norm", stream), g.layer.ffn

@@ -1,9 +1,9 @@
 """Inkling-2-Mini, whose middle blocks run several times. Each pass is a layer with KV of its own.
 
-The blocks form *segments*, each of which adds to a residual stream of its own. A half of a block reads a softmax-weighted
+The blocks form *segments*, each of which adds to a residual stream of its own. A half of a block reads a weighted
 mean of the streams so far, and from the second pass on also a *message* from the streams of the pass before.
 
-The streams lie in this order: the current segment's, the embeddings, each finished segment's, and those of the pass before.
+The streams lie in this order: the current segment's, the embeddings, each finished one's, and those of the pass before.
 """
 
 import re
@@ -263,7 +263,7 @@ def _looped(spec: ModelSpec, loop: _Loop, rank: int, segment_blocks: int, taps: 
     blocks, (start, stop, passes) = range(len(spec.layers)), loop
     if not start < stop <= len(blocks) or start % segment_blocks or stop % segment_blocks:
         raise StartupError(
-            f"the loop over blocks {start} to {stop - 1} must be whole segments of {segment_blocks}, within {len(blocks)}"
+            f"blocks {start} to {stop - 1} of the loop must be whole segments of {segment_blocks} within {len(blocks)}"
         )
     widths = {at: 2 * (each.kv_heads * each.head_size + spec.hidden_size) for at, each in spec.attention.items()}
     order = [*blocks[:start], *[*blocks[start:stop]] * passes, *blocks[stop:]]

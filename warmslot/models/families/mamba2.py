@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmslot.errors import StartupError
+from warmslot.kernels.ops import Buffer
+from warmslot.models.families.llama import Llama
+from warmslot.models.graph import Graph
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
 from warmslot.models.spec import LinearAttentionSpec, ModelSpec
@@ -51,24 +54,34 @@ def gguf_mamba(config: GgufConfig, eps: float) -> LinearAttentionSpec:
     )
 
 
-def convert_hf_mamba(tensors: "TensorTable") -> None:
-    """Gives a checkpoint's small tensors the names and values that they have in GGUF."""
-    for name in ".ssm_a", ".ssm_d":
-        tensors.rename(f"{name}.weight", name)
-    tensors.convert(r"\.ssm_a$", lambda log_rate: -np.exp(log_rate))
-    tensors.convert(r"ssm_conv1d\.weight$", lambda taps: taps.reshape(len(taps), -1))
+class WithMamba(Llama):
+    """The base of the families in which some of Llama's mixers may be Mamba-2."""
 
+    def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """Gives a checkpoint's small tensors the names and values that they have in GGUF."""
+        for name in ".ssm_a", ".ssm_d":
+            tensors.rename(f"{name}.weight", name)
+        tensors.convert(r"\.ssm_a$", lambda log_rate: -np.exp(log_rate))
+        tensors.convert(r"ssm_conv1d\.weight$", lambda taps: taps.reshape(len(taps), -1))
+        super().arrange_hf(spec, tensors)
 
-def split_mamba(spec: ModelSpec, tensors: "TensorTable") -> None:
-    """Mamba's channels are x, B and C. The kernels take C, B and x, as the queries, the keys and the values."""
-    tensors.convert(r"\.(ssm_a|ssm_d|ssm_norm\.weight)$", np.ravel)
-    for at, layer in enumerate(spec.layers):
-        if isinstance(own := layer.mixer, LinearAttentionSpec):
-            values, keys = own.value_heads * own.value_size, own.key_heads * own.key_size
-            parts = {"attn_gate": values, "x": values, "b": keys, "c": keys, "ssm_alpha": own.value_heads}
-            tensors.split(at, "ssm_in", parts)
-            tensors.join(at, "cbx", "attn_qkv")
-            tensors.convert(rf"blk\.{at}\.ssm_conv1d\.", partial(_in_our_order, values, keys))
+    def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
+        """Mamba's channels are x, B and C. The kernels take C, B and x, as the queries, the keys and the values."""
+        tensors.convert(r"\.(ssm_a|ssm_d|ssm_norm\.weight)$", np.ravel)
+        for at, layer in enumerate(spec.layers):
+            if isinstance(own := layer.mixer, LinearAttentionSpec):
+                values, keys = own.value_heads * own.value_size, own.key_heads * own.key_size
+                parts = {"attn_gate": values, "x": values, "b": keys, "c": keys, "ssm_alpha": own.value_heads}
+                tensors.split(at, "ssm_in", parts)
+                tensors.join(at, "cbx", "attn_qkv")
+                tensors.convert(rf"blk\.{at}\.ssm_conv1d\.", partial(_in_our_order, values, keys))
+        super().split_fused(spec, tensors)
+
+    def mixer(self, g: Graph, stream: Buffer) -> None:
+        if g.layer.kv == "recurrent":
+            g.project("ssm_out", g.linear_attention(g.norm("attn_norm", stream)), add_to=stream)
+        else:
+            super().mixer(g, stream)
 
 
 def _in_our_order(values: int, keys: int, channels: NDArray) -> NDArray:

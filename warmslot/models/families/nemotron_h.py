@@ -2,24 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from warmslot.errors import StartupError
 from warmslot.kernels.ops import Buffer
-from warmslot.models.families.llama import Llama
-from warmslot.models.families.mamba2 import convert_hf_mamba, gguf_mamba, hf_mamba, mamba_names, split_mamba
+from warmslot.models.families.mamba2 import WithMamba, gguf_mamba, hf_mamba, mamba_names
 from warmslot.models.graph import Graph
 from warmslot.models.loaders.gguf.config import GgufConfig
 from warmslot.models.loaders.hf.config import HfConfig
 from warmslot.models.spec import NO_ROPE, AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
 
-if TYPE_CHECKING:
-    from warmslot.models.loaders.table import TensorTable
-
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 
 
-class NemotronH(Llama):
+class NemotronH(WithMamba):
     architecture = "nemotron_h"
     # The pattern of the layers gives their number.
     hf_defaults = {
@@ -103,20 +98,6 @@ class NemotronH(Llama):
 
     def plain_hf_name(self, name: str) -> str:
         return name.removeprefix("backbone.")
-
-    def arrange_hf(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        convert_hf_mamba(tensors)
-        super().arrange_hf(spec, tensors)
-
-    def split_fused(self, spec: ModelSpec, tensors: "TensorTable") -> None:
-        split_mamba(spec, tensors)
-        super().split_fused(spec, tensors)
-
-    def mixer(self, g: Graph, stream: Buffer) -> None:
-        if g.layer.kv == "recurrent":
-            g.project("ssm_out", g.linear_attention(g.norm("attn_norm", stream)), add_to=stream)
-        else:
-            super().mixer(g, stream)
 
     def ffn(self, g: Graph, stream: Buffer) -> None:
         x, own = g.norm("attn_norm", stream), g.layer.ffn

@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from xxhash import xxh3_128
 from warmslot.errors import StartupError
 from warmslot.kernels.layouts import WeightType, bytes_of
 from warmslot.kernels.weights import FACTOR_BYTES, Weight
+from warmslot.models.loaders.row_files import PickRows, RowFile
 from warmslot.models.quant import Scheme, codebook_of, unpacking_to
 from warmslot.models.quant.scales import has_damaged_scale
 
@@ -115,14 +116,9 @@ class Tensor(ABC):
             raise StartupError(f"tensor {self.name} must not be in {self.type.name} for this use")
         return self.read_matrix("f32", start, stop).view(np.float32)
 
-    def pick_rows(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """Reads the rows with these numbers, which may lie anywhere."""
-        return np.concatenate([self.read_rows(row, row + 1) for row in rows.tolist()])
-
-    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        if isinstance(self.type, Scheme) or self.factors:
-            return np.concatenate([self.read_floats(row, row + 1) for row in rows.tolist()])
-        return gguf.dequantize(self.pick_rows(rows), self.type)
+    def row_picker(self, files: dict[str, RowFile]) -> PickRows:
+        """Returns a function that reads the rows with some numbers. `files` collects the files that it keeps open."""
+        raise StartupError(f"tensor {self.name} is a table that stays on disk, and must be stored as it is used")
 
     def holds(self, integers: Sequence[int]) -> bool:
         return self.type == TensorType.I64 and self.read_rows(0, 1).view("<i8").ravel().tolist() == list(integers)
@@ -217,22 +213,12 @@ class StoredTensor(Tensor):
             raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
         return rows
 
-    def pick_rows(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
-        """Announces all reads before the first, so that a drive works on many at once."""
-        size = byte_count(self.shape[-1], self.type)
-        offsets = (self.offset + rows * size).tolist()
-        try:
-            with Path(self.path).open("rb", buffering=0) as file:
-                descriptor = file.fileno()
-                for offset in offsets if hasattr(os, "posix_fadvise") else ():
-                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
-                data = b"".join([os.pread(descriptor, size, offset) for offset in offsets])
-                self._require_unchanged(descriptor)
-        except OSError as error:
-            raise StartupError(f"cannot read {self.name} from {self.path}: {error}") from error
-        if len(data) < size * len(rows):
-            raise StartupError(f"{self.path} is truncated: it ends inside {self.name}")
-        return np.frombuffer(data, np.uint8).reshape(-1, size)
+    def row_picker(self, files: dict[str, RowFile]) -> PickRows:
+        if self.factors:
+            return super().row_picker(files)
+        if self.path not in files:
+            files[self.path] = RowFile(self.path, self.modified_ns)
+        return partial(files[self.path].pick, self.offset, byte_count(self.shape[-1], self.type))
 
     def read_columns(self, start: int, stop: int) -> NDArray[np.unsignedinteger]:
         """Returns a part of each row, as unsigned integers of the values' size."""
@@ -285,8 +271,10 @@ class StoredWeight(Weight):
 class StoredTable(StoredWeight):
     """A table of embeddings that stays on disk, and so takes no memory."""
 
-    def pick_floats(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        return self.tensor.pick_floats(rows)
+    def row_picker(self) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
+        pick, kind = self.tensor.row_picker({}), self.tensor.type
+        assert isinstance(kind, TensorType)
+        return lambda rows: gguf.dequantize(pick(rows), kind)
 
     @property
     def nbytes(self) -> int:

@@ -100,7 +100,7 @@ class GgufConfig(Fields):
         if not isinstance(self.values.get(key), list):
             return [self.index(key, default)] * self.layer_count
         if len(sizes := self.items(key, int)) < max(1, self.layer_count) or min(sizes) < 0:
-            raise StartupError(f"{self.origin}: {key} must hold a positive size for each of {self.layer_count} layers")
+            raise StartupError(f"{self.origin}: {key} must hold a size for each of {self.layer_count} layers")
         return sizes[: self.layer_count]
 
     def pattern(self, key: str, period: int) -> list[bool]:

@@ -15,8 +15,8 @@ _BY_GGUF_KEY = {  # what --override-kv may change in a folder
     "context_length": ("max_position_embeddings",),
     "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
     "expert_weights_norm": ("norm_topk_prob",),
-    "attention.sliding_window": ("sliding_window",),
-    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
+    "attention.sliding_window": ("sliding_window", "sliding_window_size"),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps", "layer_norm_epsilon"),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
 }

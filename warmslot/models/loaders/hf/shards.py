@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from warmslot.errors import StartupError
 from warmslot.models.loaders.hf.quantised.matrix import as_floats
 from warmslot.models.loaders.hf.safetensors_files import FLOAT_DTYPES
+from warmslot.models.loaders.row_files import PickRows, RowFile
 from warmslot.models.loaders.tensors import StoredTensor, Tensor
 
 _SHARD = re.compile(r"(.+)\.shard_(\d{1,9})\.weight")
@@ -31,13 +32,16 @@ class Sharded(Tensor):
         return np.cumsum([0, *(shard.rows for shard in self.shards)])
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        return self.pick_rows(np.arange(start, stop))
+        return self.row_picker({})(np.arange(start, stop))
 
-    def pick_rows(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    def row_picker(self, files: dict[str, RowFile]) -> PickRows:
+        return partial(self._pick, [shard.row_picker(files) for shard in self.shards])
+
+    def _pick(self, of_shards: list[PickRows], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         numbers, first = self._firsts.searchsorted(rows, "right") - 1, self.shards[0]
         stored = np.empty((len(rows), first.nbytes // first.rows), np.uint8)
         for number in np.unique(numbers).tolist():
-            stored[numbers == number] = self.shards[number].pick_rows(rows[numbers == number] - self._firsts[number])
+            stored[numbers == number] = of_shards[number](rows[numbers == number] - self._firsts[number])
         return (as_floats(stored, first.dtype) * np.float32(self.scale)).view(np.uint8)
 
     def hashed(self) -> xxh3_128:
