@@ -101,7 +101,8 @@ def main() -> None:
             as_published(write_tiny_model(folder, family, context=32768, **_COMMON | CONFIGS[family]))
             for name in "tokenizer.json", "tokenizer_config.json":
                 shutil.copyfile(arguments.vocabulary / name, folder / name)
-            original = convert(arguments.source, folder, Path(scratch, "f16.gguf"), "--outtype", "f16", is_tiny=True)
+            options = ["--outtype", "f16", *["--no-mtp"] * (family == "glm4_lite")]  # ik_llama.cpp refuses its head
+            original = convert(arguments.source, folder, Path(scratch, "f16.gguf"), *options, is_tiny=True)
             path = arguments.out / f"{family}-q4_k_m.gguf"
             print(quantise(arguments.llama_quantize, original, path, "Q4_K_M"), flush=True)
 
