@@ -92,6 +92,10 @@ class Emitter:
         hints = I32(int(is_write)), I32(3 if is_near else 2), I32(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *hints)
 
+    def keep_order(self) -> None:
+        """Lets LLVM move no load or prefetch across this point. It emits no instruction."""
+        self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def opaque(self, pointer: Value) -> Value:
         """Returns the pointer in a register of its own, so that LLVM does not derive it anew in every round."""
         return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)

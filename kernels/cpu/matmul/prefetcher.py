@@ -31,6 +31,7 @@ class Prefetcher:
         share = PARTS * packing.chunk_bytes // (TUNING.streams * PANEL_VECTORS)
         lines, rest = divmod(share * turns, PARTS * LINE_BYTES)
         for quad in cycle(range(QUADS)):
+            self._e.keep_order()
             if quad == 0 and rest:
                 self._catch_up(I64(rest))
             for _ in range(lines * quad // QUADS, lines * (quad + 1) // QUADS):
