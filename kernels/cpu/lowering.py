@@ -10,7 +10,6 @@ import numpy as np
 
 from warmslot.kernels import ops
 from warmslot.kernels.cpu import parts, rows
-from warmslot.kernels.cpu.attention.kv_blobs import touch_pages
 from warmslot.kernels.cpu.attention.layers import AttentionLayers
 from warmslot.kernels.cpu.attention.pool import Pool
 from warmslot.kernels.cpu.matmul.adapters import add_adapters
@@ -25,6 +24,7 @@ from warmslot.kernels.cpu.moe.experts import ExpertPhases, expert_stacks
 from warmslot.kernels.cpu.recurrent import convolution, linear_attention
 from warmslot.kernels.cpu.recurrent.states import States
 from warmslot.kernels.cpu.runtime.kernel import Argument, BoundKernel, Kernel
+from warmslot.kernels.cpu.runtime.new_pages import fill_pages
 from warmslot.kernels.cpu.runtime.plan import Counters, Plan, floats, row_floats
 from warmslot.kernels.cpu.runtime.step_inputs import Count, StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Phase
@@ -72,8 +72,8 @@ class Lowering:
         self.states: States = States(kv, limits, owner.states if owner else None)
         self.inputs = inputs = StepInputs(limits, kv, self.states)
         self.plan = Plan(inputs.counts, limits.batch_tokens, limits.draws, threads)
-        touch = touch_pages.bind(address=self.inputs.blob_address, page_bytes=PAGESIZE)
-        self.plan.phases.append(Phase(Count.BLOB_PAGES, 1, threads, [touch]))
+        fill = fill_pages.bind(addresses=self.inputs.fill_addresses, page_bytes=PAGESIZE)
+        self.plan.phases.append(Phase(Count.FILLED_PAGES, 1, threads, [fill]))
         self.sampler: Sampler | None = None
         self.hidden: ops.Buffer | None = None  # the output of HiddenStates, once that is being lowered
         for op in op_list:

@@ -1,6 +1,8 @@
 """The CPU's `ModelRunner`."""
 
 from collections.abc import Callable, Sequence
+from ctypes import memmove
+from mmap import PAGESIZE
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from warmslot.kernels.cpu.isa.choice import ISA
 from warmslot.kernels.cpu.lowering import Lowering, weight_stacks
 from warmslot.kernels.cpu.matmul.panels import Panels, Stack, pack_all
+from warmslot.kernels.cpu.recurrent.states import OnThreads
 from warmslot.kernels.cpu.runtime.step_inputs import StepInputs
 from warmslot.kernels.cpu.runtime.thread_pool import Workers
 from warmslot.kernels.interface import BlockingRunner, EngineLimits, KvBlob, SequenceChunk
@@ -25,6 +28,9 @@ NUMERICS_VERSION = 5
 
 It goes into the hashes of stored pages. Otherwise old KV would mix with new, and results would depend on the cache.
 """
+
+MIN_SHARED_COPY_BYTES = 1 << 18
+"""A smaller copy is done before the other threads have woken."""
 
 
 class CpuRunner(BlockingRunner):
@@ -55,6 +61,7 @@ class CpuRunner(BlockingRunner):
         for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads, lowering.plan.pauses)
+        self._threads = OnThreads(self._copy, self._replay)
 
     def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         sampler = self._lowering.sampler
@@ -82,10 +89,10 @@ class CpuRunner(BlockingRunner):
         self._lowering.pool.write_rows(page, offset, blob, shift)
 
     def copy_state(self, source: int, target: int, position: int) -> None:
-        self._lowering.states.copy(source, target, position, self._replay)
+        self._lowering.states.copy(source, target, position, self._threads)
 
     def read_state(self, state: int, position: int) -> bytes:
-        return self._lowering.states.read(state, position, self._replay)
+        return self._lowering.states.read(state, position, self._threads)
 
     def write_state(self, state: int, position: int, blob: KvBlob) -> None:
         self._lowering.states.write(state, position, blob)
@@ -100,8 +107,13 @@ class CpuRunner(BlockingRunner):
         self._workers.close()
 
     def _touch(self, blob: NDArray[np.uint8]) -> None:
-        """Touches a new blob on all threads, since fresh memory costs many times more to touch than to fill."""
-        self._run_aside(lambda inputs: inputs.load_touch(blob))
+        self._run_aside(lambda inputs: inputs.load_fill(blob))
+
+    def _copy(self, source: NDArray[np.uint8], target: NDArray[np.uint8]) -> None:
+        shared = len(source) // PAGESIZE * PAGESIZE if len(source) >= MIN_SHARED_COPY_BYTES else 0
+        if shared:
+            self._run_aside(lambda inputs: inputs.load_fill(target, source))
+        memmove(target.ctypes.data + shared, source.ctypes.data + shared, len(source) - shared)  # a blob is read-only
 
     def _replay(self, target: int, source: int, count: int) -> None:
         self._run_aside(lambda inputs: inputs.load_replay(target, source, count))

@@ -1,15 +1,17 @@
 """Layers that keep a state: against their references, and with the same bits however the state came about."""
 
 from contextlib import closing
+from mmap import PAGESIZE
 
 import numpy as np
 import pytest
 
 from tests.kernels.parts import floats
 from warmslot.kernels import ops
-from warmslot.kernels.cpu.runner import CpuRunner
+from warmslot.kernels.cpu.runner import MIN_SHARED_COPY_BYTES, CpuRunner
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
 from warmslot.kernels.kv_spec import KvShape, RecurrentShape
+from warmslot.kernels.reference.comparisons.operations import random_state
 from warmslot.kernels.reference.runner import ReferenceRunner
 from warmslot.kernels.sampler_io import SamplerInput
 
@@ -160,3 +162,16 @@ def test_unknown_states_and_blobs_of_another_size_are_refused(layers):
             runner.copy_state(0, -1, 0)
         with pytest.raises(ValueError, match="after 5 tokens"):
             runner.write_state(0, 5, bytes(layers.kv.state_blob_bytes(5) + 2))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_state_that_the_threads_copy_together_is_whole(threads):
+    layers = Layers(KvShape.uniform(1, 2, 48, 2, 300, RecurrentShape(3, 1, 112, 3, 112, 4)))
+    recurrent_bytes = 4 * 3 * layers.kv.recurrent.layer_floats
+    assert recurrent_bytes > MIN_SHARED_COPY_BYTES and recurrent_bytes % PAGESIZE
+    first, second = (random_state(np.random.default_rng(seed), layers.kv, 400) for seed in range(2))
+    with layers.on_cpu(threads=threads) as runner:
+        runner.write_state(0, 400, first)
+        runner.write_state(2, 400, second)
+        runner.copy_state(0, 1, 400)
+        assert [runner.read_state(state, 400) for state in range(3)] == [first, first, second]

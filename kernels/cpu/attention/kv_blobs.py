@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from numba import types
 
-from warmslot.kernels.cpu.isa.emit import I8, I64, LANES, SHORTS, Emitter, Value
+from warmslot.kernels.cpu.isa.emit import I64, LANES, SHORTS, Emitter, Value
 from warmslot.kernels.cpu.isa.simd import MEMORY, at, helper, number, operation
 from warmslot.kernels.cpu.kv_quant.kv_codes import read_codes, write_codes
-from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Longs, Words, Work
+from warmslot.kernels.cpu.runtime.kernel import Floats, Ints, Kernel, Words
 from warmslot.kernels.paging import PAGE_TOKENS
 
 
@@ -54,18 +54,6 @@ def transpose(source: Words, source_stride: int, rows: int, columns: int, target
             for i in range(min(LANES, rows - r)):
                 for j in range(min(LANES, columns - c)):
                     mirrored[j * target_stride + i] = square[i * source_stride + j]
-
-
-@operation(types.none, number)
-def _clear_byte(e: Emitter, address: Value) -> None:
-    e.store(I8(0), e.b.inttoptr(address, I8.as_pointer()))
-
-
-@Kernel
-def touch_pages(work: Work, address: Longs, page_bytes: int) -> None:
-    """Touches a blob that is still zeros. Work units are the system's pages."""
-    for page in range(work.first, work.last):
-        _clear_byte(address[0] + page * page_bytes)
 
 
 @Kernel

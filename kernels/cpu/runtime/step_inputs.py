@@ -29,7 +29,7 @@ class Count(IntEnum):
     SAMPLED, ANY_SAMPLED, SAMPLED_PIECES, SAMPLED_WINDOW_PIECES = range(4, 8)
     HIDDEN, ANY_HIDDEN, HIDDEN_PIECES, HIDDEN_WINDOW_PIECES = range(8, 12)
     PACKS, SCANS = 12, 13
-    BLOB_PAGES = 14  # the system's pages of a blob that is about to be filled
+    FILLED_PAGES = 14  # the system's pages, for `fill_pages`
 
 
 class RowInputs:
@@ -51,7 +51,7 @@ class StepInputs:
     def __init__(self, limits: EngineLimits, kv: KvShape, states: States) -> None:
         self._kv, self._states = kv, states
         self.counts = np.zeros(len(Count), np.int64)
-        self.blob_address = np.zeros(1, np.int64)
+        self.fill_addresses = np.zeros(2, np.int64)
         self.tokens = np.zeros(limits.batch_tokens, np.int32)
         self.coordinates = np.zeros((limits.batch_tokens, 3), np.int32)
         self.sampled_rows = np.zeros(limits.draws, np.int32)
@@ -104,10 +104,11 @@ class StepInputs:
         self.counts[:] = 0
         self.counts[Count.SCANS] = 1
 
-    def load_touch(self, memory: NDArray[np.uint8]) -> None:
-        """Loads a step that only touches the memory's pages."""
+    def load_fill(self, target: NDArray[np.uint8], source: NDArray[np.uint8] | None = None) -> None:
+        """Loads a step that only copies the target's whole pages from the source, or touches them if there is none."""
         self.counts[:] = 0
-        self.counts[Count.BLOB_PAGES], self.blob_address[0] = len(memory) // PAGESIZE, memory.ctypes.data
+        self.counts[Count.FILLED_PAGES] = len(target) // PAGESIZE
+        self.fill_addresses[:] = 0 if source is None else source.ctypes.data, target.ctypes.data
 
     def load_hidden(self) -> int:
         """Loads a step that only computes the last batch's hidden states. Returns their number."""
