@@ -4,22 +4,27 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks.peer_check import IN_EVERY_TYPE, MAX_MEDIAN_ERROR, Logprobs, computed, served
+from benchmarks.peer_check import CHANGES, MAX_MEDIAN_ERROR, Logprobs, computed, served
+from benchmarks.peer_files import convert, quantise
 from benchmarks.servers import WARMSLOT, running
 from tests.models.support import SMOLLM, load
-from tests.tiny_models import FAMILIES, write_gguf, write_tiny_model
+from tests.tiny_checkpoints import as_published
+from tests.tiny_models import FAMILIES, WITHOUT_ROPE, write_gguf, write_tiny_model
 from warmslot.flags.parsing import parse_flags
+from warmslot.kernels.reference.weights import as_floats
 from warmslot.loading.model import open_model
 
-CHANGES = IN_EVERY_TYPE | {"mistral": {"sliding_window": None}}  # llama.cpp ignores Mistral's window
+WITH_ROPE = [family for family in FAMILIES if family not in WITHOUT_ROPE]
 YARN = "--rope-scaling yarn --rope-scale 3 --yarn-orig-ctx 256"
 EVERYWHERE = (YARN, "--rope-freq-scale 0.2 --rope-freq-base 700")
+INSTEAD = {"glm4_lite": ("--rope-freq-base 700",)}  # under any scaling, llama.cpp gives it DeepSeek's gain on scores
 FURTHER = {
     "llama": (
         *(f"{YARN} --yarn-beta-fast 8 --yarn-beta-slow 2", f"{YARN} --yarn-ext-factor 0.5"),
@@ -39,12 +44,14 @@ LONG_ENDS = (2000, 8000, 9000, 10000, 10239)
 MAX_LOGPROB_GAP = 0.05  # among the ten likeliest tokens
 
 
-def check_family(family: str, llama_server: Path, scratch: Path) -> Iterator[bool]:
+def check_family(family: str, source: Path, llama_server: Path, scratch: Path) -> Iterator[bool]:
     """Also prints how far each line moves llama-server's logprobs, which a check that ignored it would show."""
-    folder = write_tiny_model(scratch / "model", family, **CHANGES.get(family, {}))
-    file = write_gguf(folder, scratch / "f32.gguf", "f32")
+    folder = as_published(write_tiny_model(scratch / "model", family, **CHANGES.get(family, {})))
+    file = convert(source, folder, scratch / "converted.gguf", "--outtype", "f32", is_tiny=True)
+    # GPT-OSS's experts stay in MXFP4, whose inputs each server would round in its own way.
+    file = quantise(llama_server.with_name("llama-quantize"), file, scratch / "f32.gguf", "F32", "--allow-requantize")
     plain = _computed(file, "")
-    for line in (*EVERYWHERE, *FURTHER.get(family, ())):
+    for line in (*INSTEAD.get(family, EVERYWHERE), *FURTHER.get(family, ())):
         theirs = served([str(llama_server), "--flash-attn", "off", *line.split()], file)
         of_file, of_folder, moved = (
             float(np.median((ours - theirs).std(axis=1) / theirs.std(axis=1)))
@@ -58,7 +65,8 @@ def check_family(family: str, llama_server: Path, scratch: Path) -> Iterator[boo
 
 def _computed(path: Path, line: str) -> Logprobs:
     settings, _ = parse_flags(["-m", str(path), "--no-mmproj", "-c", "512", *line.split()], {})
-    return computed(open_model(settings).weights)
+    weights = open_model(settings).weights
+    return computed(replace(weights, matrices={name: as_floats(each) for name, each in weights.matrices.items()}))
 
 
 def check_long_context(llama_server: Path, scratch: Path) -> Iterator[bool]:
@@ -86,15 +94,16 @@ def check_long_context(llama_server: Path, scratch: Path) -> Iterator[bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_server", type=Path)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("source", type=Path, help="llama.cpp's source tree")
+    parser.add_argument("llama_server", type=Path, help="with llama-quantize beside it")
+    parser.add_argument("--families", nargs="+", choices=WITH_ROPE, default=WITH_ROPE)
     parser.add_argument("--long", action="store_true", help="check SmolLM2 at 10,240 tokens instead")
     arguments, results = parser.parse_args(), list[bool]()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.long:
             results += check_long_context(arguments.llama_server, Path(scratch))
         for family in () if arguments.long else arguments.families:
-            results += check_family(family, arguments.llama_server, Path(scratch, family))
+            results += check_family(family, arguments.source, arguments.llama_server, Path(scratch, family))
     print(f"{sum(results)} of {len(results)} passed")
     sys.exit(not all(results))
 

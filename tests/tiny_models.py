@@ -174,6 +174,8 @@ WITH_NEW_STATE = {
 }
 """These keep a history, an indexer's keys, a latent or Mamba's state."""
 
+WITHOUT_ROPE = "inkling2", "nemotron3", "granite4_h"
+
 FAMILIES = (
     PLAIN_FAMILIES
     | WITH_NEW_STATE

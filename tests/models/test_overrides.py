@@ -9,7 +9,7 @@ import pytest
 from tests.logits import logits_of
 from tests.models.reference import TOLERANCES, error_of, reference_logits
 from tests.models.support import edit_json, stored_digest, weights_digest
-from tests.tiny_models import FAMILIES, VOCAB_SIZE, write_gguf, write_tiny_model
+from tests.tiny_models import FAMILIES, VOCAB_SIZE, WITHOUT_ROPE, write_gguf, write_tiny_model
 from tests.tiny_mtp import add_head
 from warmslot.batch.provenance import describe
 from warmslot.errors import StartupError
@@ -19,7 +19,6 @@ from warmslot.models.overrides import Overrides
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 64).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-WITHOUT_ROPE = "inkling2", "nemotron3", "granite4_h"
 YARN_FLAGS = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 1024"
 SOURCES = ["folder", "gguf"]
 
@@ -56,13 +55,14 @@ def edited(folder, tmp_path, **changes):
     [
         (YARN_FLAGS, YARN, 4096),
         (f"{YARN_FLAGS} --yarn-beta-fast 8 --yarn-beta-slow 4", YARN | {"beta_fast": 8, "beta_slow": 4}, 4096),
-        ("--rope-freq-scale 0.5 --rope-freq-base 300", {"rope_type": "linear", "factor": 2.0, "rope_theta": 300}, 4096),
+        ("--rope-freq-scale 0.5 --rope-freq-base 700", {"rope_type": "linear", "factor": 2.0, "rope_theta": 700}, 4096),
     ],
 )
-def test_flags_give_the_logits_of_transformers_under_the_same_scaling(files, tmp_path, caplog, line, rope, context):
-    folder = files("llama")["folder"]
+@pytest.mark.parametrize("family", ["llama", "glm4_lite"])
+def test_flags_give_transformers_logits_under_the_same_scaling(files, tmp_path, caplog, family, line, rope, context):
+    folder = files(family)["folder"]
     expected = reference_logits(edited(folder, tmp_path, rope_parameters={"rope_theta": 10000.0} | rope), TOKENS)
-    for path in files("llama").values():
+    for path in files(family).values():
         weights = launched(path, line).weights
         assert error_of(logits_of(weights, TOKENS), expected) < TOLERANCES["f32"]
         assert weights.spec.trained_context == context
