@@ -110,6 +110,8 @@ class _Step:
                 for x in inputs:
                     for offset in range(0, block_bytes, LINE_BYTES):
                         e.prefetch(e.at(x, row_bytes, height), offset)
+            if not self._room and not vectors.start:
+                self._packed(block, 0).prefetch_scales()
             weights = [(self._unpacked if self._room else self._packed)(block, v) for v in vectors]
             pace = self._prefetcher.in_turns if self._room else self._prefetcher.evenly
             prefetch = partial(next, pace(self._packing, len(totals)))

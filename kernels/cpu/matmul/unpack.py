@@ -17,6 +17,7 @@ from warmslot.kernels.cpu.isa.emit import (
     FLOATS,
     I8,
     INTS,
+    LINE_BYTES,
     ROUNDER,
     SHORTS,
     VECTOR_BYTES,
@@ -62,6 +63,13 @@ class PackedBlock:
 
     def chunks(self) -> Iterator[Value]:
         return iter(range(self._packing.columns // BLOCK))
+
+    def prefetch_scales(self) -> None:
+        """A superblock's scales lie before its codes, but are needed later. Going back for them costs a Zen a tenth."""
+        if self._packing.columns == SUPERBLOCK and "codes" in self._packing.places:
+            first_unit = int(self._packing.places["codes"].min()) // 32
+            for offset in range(0, self._packing.unit_start(first_unit), LINE_BYTES):
+                self._e.prefetch(self._block, offset, is_near=True)
 
     def read(self, part: Part, index: int, chunk: Value = 0) -> Value:
         """`index` counts from the chunk's first vector of that part."""
