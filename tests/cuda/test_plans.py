@@ -126,7 +126,7 @@ def test_attention_fits_64_kb_and_decodes_with_eight_warps_in_99(card, heads):
     assert launching.f16_kernel(heads.size, DECODE).plans()[0].resident * paged.BLOCK_WARPS[DECODE] >= 8
     assert launching.f16_kernel(heads.size, PREFILL).plans()[0].buffers == 2
     for kind in DECODE, PREFILL:
-        widest = [quantised.variant(heads, kind, each, each, "f16") for each in ("q8_0", "kvarn8")]
+        widest = [quantised.variant(heads, kind, each, each, "f16", False) for each in ("q8_0", "kvarn8")]
         assert max(each.kernel.shared_bytes for each in [launching.f16_kernel(heads.size, kind), *widest]) <= 64 << 10
 
 

@@ -151,7 +151,7 @@ def test_refused_configurations(folder_of, tmp_path, family, changes, cause):
 
 def test_a_list_of_sizes_that_is_too_short_is_refused(folder_of, tmp_path):
     path = write_gguf(folder_of("gemma4"), tmp_path / "m.gguf", metadata={"gemma4.feed_forward_length": [96] * 5})
-    assert "feed_forward_length must hold a positive size for each of 6 layers" in refusal(path)
+    assert "feed_forward_length must hold a size for each of 6 layers" in refusal(path)
 
 
 @pytest.mark.parametrize(

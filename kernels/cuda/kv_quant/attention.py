@@ -69,7 +69,7 @@ def variant(
     key_type: KvType,
     value_type: KvType,
     tail_type: FloatType | None,
-    is_adjusted: bool = False,
+    is_adjusted: bool,
 ) -> AttentionKernel:
     is_prefill, has_tail = kind == PREFILL, tail_type is not None
     heads = whole._replace(key_parts=whole.query_size // PREFILL_VALUE_SIZE) if is_prefill else for_kind(whole, kind)
@@ -203,6 +203,8 @@ _SAMPLES: list[tuple[KvType, KvType, FloatType | None]] = [
     ("q4_0", "kvarn7", "bf16"),
     ("bf16", "bf16", None),
 ]
-SAMPLES = [variant(heads, kind, *types) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL) for types in _SAMPLES]
+SAMPLES = [
+    variant(heads, kind, *types, False) for heads in HEAD_CLASSES for kind in (DECODE, PREFILL) for types in _SAMPLES
+]
 SAMPLES += [variant(heads, kind, *_SAMPLES[0], True) for heads in HEAD_CLASSES[1:3] for kind in (DECODE, PREFILL)]
 """The few of two thousand variants that are declared without a model, so that `--compile-for` checks them."""
