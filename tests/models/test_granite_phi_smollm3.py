@@ -114,7 +114,7 @@ def test_bad_longrope_factors_are_named(tmp_path):
         assert cause in refusal(folder)
 
 
-@pytest.mark.parametrize("family", ["phi3", "smollm3"])
+@pytest.mark.parametrize("family", ["phi3", "smollm3", "deepseek3"])
 def test_shifted_keys_give_the_logits_of_their_first_place(folder_of, family):
     """Only distances matter, and the window hides the positions before the shifted tokens."""
     weights = load(folder_of(family)).weights

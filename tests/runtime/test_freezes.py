@@ -67,7 +67,7 @@ async def test_a_frozen_scheduler_is_replaced_and_does_no_harm_when_it_wakes(rig
             later = await take_tokens(second, 5)
             process.resume()  # and it places the new request, on a slot that is busy by now
             assert sum(status.is_processing for status in await old.statuses.remote()) == 2
-            await old.release.remote([Release(running.id), Release(new.id)])
+            await old.take.remote([Release(running.id), Release(new.id)], False)
             later += [output async for output in second]
         outputs += [output async for output in first]
     assert drawn(outputs) == rig.cold(running) and drawn(later) == rig.cold(new)

@@ -123,7 +123,8 @@ def _define_registers(typing_context: Any, count: Any, fill: Any) -> Any:
             builder.store(arguments[1], builder.gep(first, [ir.IntType(64)(index)]))
         return first
 
-    return (types.CPointer(fill)(count, fill), emit) if isinstance(count, types.IntegerLiteral) else None
+    element = types.unliteral(fill)  # or numba would take every element to be the literal for good
+    return (types.CPointer(element)(count, element), emit) if isinstance(count, types.IntegerLiteral) else None
 
 
 @_built_in(_define_registers)

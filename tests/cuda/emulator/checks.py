@@ -152,6 +152,7 @@ def test_sparse_and_relative_attention():
 def test_experts_in_both_tiles():
     moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32), [2, 70])
     moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 3, 2, 32, 32, is_gelu=True), [2])
+    moe.experts(CUDA, Mixture(("q4_0", "q4_0", "q4_0"), 16, 5, 32, 32, is_clamped=True), [2])
 
 
 @pytest.mark.parametrize("kind", ["q5_1", "mxfp4", "nvfp4", "q8_z", "fp8", "q5_k", "iq4_xs", "iq3_xxs"])
