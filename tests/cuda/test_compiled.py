@@ -35,6 +35,12 @@ def test_compiled_kernels_on_an_emulated_gpu():
     require_success("tests.cuda.emulator", "pytest", "-q", "tests/cuda/emulator/checks.py")
 
 
+def test_the_simulators_tests_of_families_pass_when_compiled():
+    """numba's types exist only there, and can change what the same Python computes."""
+    files = [f"tests/cuda/test_{name}.py" for name in ("experts", "families", "features", "runner", "states")]
+    require_success("tests.cuda.emulator", "pytest", "-q", *files)
+
+
 def test_the_stand_ins_for_sm_75_on_an_emulated_t4():
     chosen = "a_decoder or every_plan or wide_heads or quantised_kv or experts_in_both"
     require_success(

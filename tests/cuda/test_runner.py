@@ -16,7 +16,7 @@ from warmslot.errors import StartupError
 from warmslot.kernels import ops
 from warmslot.kernels.cuda import fast_prefill
 from warmslot.kernels.cuda.runner import MOST_GRAPHS, CudaRunner, device_bytes
-from warmslot.kernels.cuda.runtime import device, step_inputs
+from warmslot.kernels.cuda.runtime import device, step_inputs, switches
 from warmslot.kernels.cuda.runtime.kernel import Kernel
 from warmslot.kernels.errors import DeviceLostError
 from warmslot.kernels.interface import EngineLimits, SequenceChunk
@@ -102,6 +102,7 @@ def test_a_shape_of_step_is_captured_once_and_experts_on_the_host_only_cut_its_g
 
 
 def test_a_step_sends_only_what_has_changed_in_its_page_tables(monkeypatch):
+    monkeypatch.setenv(switches.NO_GRAPHS, "1")  # a graph's replay would not reach the launch that fails
     sent, upload = [], device.upload
     monkeypatch.setattr(device, "upload", lambda target, words: sent.append(len(words)) or upload(target, words))
     tables, rng = [list(range(1000)), list(range(1000, 2000))], random.Random(0)
