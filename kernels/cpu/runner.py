@@ -61,7 +61,6 @@ class CpuRunner(BlockingRunner):
         for kernel in Progress(kernels, "Compiling kernels", disable=not show_progress, delay=1, unit=" kernels"):
             _ = kernel.compiled
         self._workers = Workers(phases, lowering.inputs.counts, threads, lowering.plan.pauses)
-        self._threads = OnThreads(self._copy, self._replay)
 
     def compute(self, batch: Sequence[SequenceChunk]) -> list[SamplerOutput]:
         sampler = self._lowering.sampler
@@ -105,6 +104,11 @@ class CpuRunner(BlockingRunner):
 
     def close(self) -> None:
         self._workers.close()
+
+    @property
+    def _threads(self) -> OnThreads:
+        """Is made anew each time, as a reference cycle would keep a closed runner's weights in memory."""
+        return OnThreads(self._copy, self._replay)
 
     def _touch(self, blob: NDArray[np.uint8]) -> None:
         self._run_aside(lambda inputs: inputs.load_fill(blob))

@@ -1,5 +1,6 @@
 """Layers that keep a state: against their references, and with the same bits however the state came about."""
 
+import weakref
 from contextlib import closing
 from mmap import PAGESIZE
 
@@ -175,3 +176,11 @@ def test_a_state_that_the_threads_copy_together_is_whole(threads):
         runner.write_state(2, 400, second)
         runner.copy_state(0, 1, 400)
         assert [runner.read_state(state, 400) for state in range(3)] == [first, first, second]
+
+
+def test_a_closed_runner_is_freed_at_once():
+    with Layers(SHAPES["wide"]).on_cpu() as runner:
+        runner.copy_state(0, 1, 0)
+    reference = weakref.ref(runner)
+    del runner
+    assert reference() is None
