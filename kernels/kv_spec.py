@@ -136,6 +136,10 @@ class KvShape:
         shorter = replace(self.format, tail_tokens=max(0, self.format.tail_tokens - 1))
         return replace(self, window=max(0, self.window - 1), format=shorter, is_borrowed=True)
 
+    def is_keys_only(self, layer: int, sliding: bool) -> bool:
+        """Tells whether a layer stores no values. One in the sliding-window cache always does store them."""
+        return not sliding and layer in self.keys_only
+
     def heads(self, layer: int, sliding: bool = False) -> KvHeads:
         return (self.sliding if sliding else self.paged)[layer]
 

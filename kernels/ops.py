@@ -243,7 +243,10 @@ class SigmoidGate(Op):
 
 
 class TanhGates(Op):
-    """With a and b as the halves of `x`, and f and g as those of `gates`: out = (1 - tanh(f)) * a + tanh(g) * b."""
+    """Mixes the two halves of `x` through a forget gate and a gain, which are the two halves of `gates`.
+
+    With a and b as the halves of `x`, out = (1 - tanh(forget)) * a + tanh(gain) * b.
+    """
 
     x: Buffer
     gates: Buffer

@@ -50,7 +50,7 @@ class AttentionLowering(LaunchList):
             keys = keys._replace(kv_heads=0)
         if quantised:
             keys = keys._replace(page_stride=0)
-        sides = 1 if not op.sliding and op.layer in self._kv.keys_only else 2
+        sides = 1 if self._kv.is_keys_only(op.layer, op.sliding) else 2
         _, parts = rows.by_heads(1, op.heads + sides * keys.kv_heads)
         where = {"x": x, "qkv": qkv, "angles": angles, "angles_stride": angles.shape[1], "rows": inputs.rows}
         where |= {"keys": keys, "norms": norms, "scales": rope.QueryScales(None, 0)}
@@ -91,7 +91,7 @@ class AttentionLowering(LaunchList):
         window = self._kv.window if op.sliding else op.window
         keys = quantised.tail_keys(window) if quantised else pool.keys(op.layer, window)
         queries, value_size = self._queries(op, keys), op.out.width // op.heads
-        is_adjusted, is_latent = bool(op.is_sparse or op.relative), not op.sliding and op.layer in self._kv.keys_only
+        is_adjusted, is_latent = bool(op.is_sparse or op.relative), self._kv.is_keys_only(op.layer, op.sliding)
         kernel_of = quantised.attention_kernel if quantised else partial(launching.f16_kernel, keys.head_size)
         decode, prefill = (
             launching.latent_kernel(keys.head_size, value_size, kind) if is_latent else kernel_of(kind, is_adjusted)

@@ -221,7 +221,7 @@ class LaunchList(ABC):
     def _cache(self, op: ops.RopeStore | ops.Attention) -> tuple[Pool, StepInputs, QuantisedLayer | None]:
         """Returns the layer's pool, the tables that index it, and its `QuantisedLayer` unless it is in plain f16."""
         pool, ring = (self.states.window.pool, self.states.window) if op.sliding else (self.pool, None)
-        is_keys_only = not op.sliding and op.layer in self._kv.keys_only
+        is_keys_only = self._kv.is_keys_only(op.layer, op.sliding)
         if is_keys_only and isinstance(op, ops.RopeStore):  # it reads only the rows, which all tables list alike
             return pool, self.inputs, None
         if (key := _TableKey(op.qkv.sampled_only, op.sliding, self._group(op))) not in self.tables:

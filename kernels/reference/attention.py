@@ -106,7 +106,7 @@ class Cache:
             scores = torch.cat([scores, torch.tensor(op.sinks)[:, None, None].expand(-1, len(queries), 1)], -1)
         if rows.sinks is not None:
             scores = torch.cat([scores, rows.sinks.T[..., None]], -1)
-        is_keys_only = not op.sliding and op.layer in kv.keys_only
+        is_keys_only = kv.is_keys_only(op.layer, op.sliding)
         values = heads(KEYS)[..., -op.out.width // op.heads :] if is_keys_only else heads(VALUES)
         out = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : is_seen.shape[1]], values)
         return torch.tensor(self.rotated(op, VALUES, out.numpy())).flatten(1)

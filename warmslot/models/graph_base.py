@@ -200,7 +200,7 @@ class GraphBase:
         return out
 
     def activate(self, x: Buffer, activation: ops.Activation, width: int = 0) -> Buffer:
-        """With `width`, it takes only the first columns."""
+        """Returns the activation of a row, or of only its first `width` columns."""
         self.ops.append(ops.Activate(x, activation, out := self._buffer("activated", width or x.width, x)))
         return out
 

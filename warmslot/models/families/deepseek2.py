@@ -65,9 +65,10 @@ class Deepseek2(Family):
         return config.spec(_layers(attention, config.mlp(), experts, are_dense))
 
     def from_gguf(self, config: GgufConfig) -> ModelSpec:
-        """In a newer file, key_length and value_length are the latent's, and a head's have keys of their own.
+        """Reads the spec from a GGUF file's metadata.
 
-        GLM's files do not name their routing, but only the sigmoid has a bias.
+        A newer file gives a head's sizes in key_length_mla and value_length_mla, and an older one in key_length and
+        value_length. GLM's files do not name their routing, so its bias is what shows that it is by sigmoids.
         """
         has_bias = config.has_tensor(f"blk.{config.layer_count - 1}.exp_probs_b.bias")
         if config.index("expert_gating_func", 0) not in (0, _SIGMOID) or not has_bias:
