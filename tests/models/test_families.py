@@ -330,3 +330,14 @@ def test_a_missing_or_odd_expert_is_named(copy_of, expert, values, cause):
     name = f"model.layers.1.mlp.experts.{expert}.up_proj.weight"
     edit_tensors(folder := copy_of("qwen3_moe"), lambda t: t.pop(name) if values is None else t.update({name: values}))
     assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp", "deepseek3", "nemotron3", "granite4_h"])
+def test_the_shared_expert_runs_while_the_host_has_the_others(folder_of, family):
+    weights = load(folder_of(family)).weights
+    op_list = build_ops(weights, host_expert_layers=len(weights.spec.layers))
+    sent, awaited = ([at for at, op in enumerate(op_list) if type(op) is of] for of in (ops.SendToHost, ops.Experts))
+    between = [op for start, end in zip(sent, awaited, strict=True) for op in op_list[start:end]]
+    multiplied = {id(weight) for op in between if isinstance(op, ops.Matmul) for weight in op.weights}
+    shared = {id(matrix) for name, matrix in weights.matrices.items() if "_shexp" in name}
+    assert shared and multiplied == shared
